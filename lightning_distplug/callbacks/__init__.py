@@ -1,0 +1,1 @@
+"""Callbacks: what happens at which Lightning hook."""

@@ -1,0 +1,27 @@
+import os
+from unittest import mock
+
+import hypothesis
+import pytest
+import torch
+import torch.distributed as dist
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Keep a test's files, environment variables and process group from reaching the next."""
+    monkeypatch.chdir(tmp_path)
+    with mock.patch.dict(os.environ):
+        yield
+    leaked = dist.is_initialized()
+    if leaked:
+        dist.destroy_process_group()
+    assert not leaked, "the test left a process group behind"
