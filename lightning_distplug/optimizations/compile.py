@@ -1,0 +1,118 @@
+"""`torch.compile`, on the module's children."""
+
+import types
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_distplug.optimizations.base import Optimization
+from lightning_distplug.optimizations.fit import Fit
+from lightning_distplug.optimizations.recompute import RecomputedForward
+from lightning_distplug.optimizations.submodules import (
+    Forward,
+    WarnIfIdle,
+    around_shuffles,
+    callable_parts,
+    freeze_selectors,
+    has_parameters,
+    select,
+)
+
+
+@dataclass(frozen=True)
+class Compile(Optimization):
+    """Compile submodules for the length of a fit. Parameter names and checkpoint keys stay as they are.
+
+    Args:
+        modules: Names (with `*` as a wildcard), classes or class names. By default: every child with parameters.
+        backend: As for `torch.compile`.
+        mode: As for `torch.compile`.
+        dynamic: As for `torch.compile`.
+    """
+
+    modules: Sequence[str | type[nn.Module]] | None = None
+    _: KW_ONLY
+    backend: str = "inductor"
+    mode: str | None = None
+    dynamic: bool | None = None
+
+    name = "compile"
+    after = ("recompute",)
+
+    def __post_init__(self) -> None:
+        freeze_selectors(self)
+        if self.mode is not None and self.backend != "inductor":
+            raise ValueError(f"Compile: mode={self.mode!r} needs backend='inductor', not {self.backend!r}.")
+
+    def apply(self, fit: Fit) -> None:
+        if self.modules is None:
+            chosen = [part for child in fit.module.children() for part in callable_parts(child) if has_parameters(part)]
+        else:
+            chosen = select(fit.module, self.modules, self.name)
+        barred = around_shuffles(fit)
+        compiled: list[_Compiled] = []
+        for module in dict.fromkeys(part for each in chosen for part in _traceable(each, barred)):
+            forward = module.forward
+            if not isinstance(forward, RecomputedForward):
+                forward = _CompiledForward(module)
+                forward.install(fit)
+            forward.parts = [(part, _Compiled(function, self)) for part, function in forward.parts]
+            compiled += [function for _, function in forward.parts]  # type: ignore[misc]
+        if not compiled:
+            raise ValueError("compile found no submodule with parameters. Name some with Compile(modules=[...]).")
+        fit.add_callback(WarnIfIdle(self.name, compiled))
+
+
+def _traceable(module: nn.Module, barred: set[nn.Module]) -> Iterator[nn.Module]:
+    """Yield the largest parts with no recomputation or shuffle inside them. Those two stay outside the graphs."""
+    inside = (each for each in module.modules() if each is not module)
+    if module not in barred and not any(isinstance(each.forward, RecomputedForward) for each in inside):
+        yield module
+        return
+    for child in module.children():
+        for part in filter(has_parameters, callable_parts(child)):
+            # A lone BatchNorm gains nothing, and BatchShuffle may be about to replace its forward.
+            if not isinstance(part, nn.modules.batchnorm._BatchNorm):
+                yield from _traceable(part, barred)
+
+
+class _CompiledForward(Forward):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.parts: list[tuple[nn.Module, Callable[..., Any]]] = [(module, module.forward)]
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return self.parts[0][1](*args, **kwargs)
+
+
+class _Compiled:
+    """A compiled function that can be copied and pickled; the copy compiles itself."""
+
+    def __init__(self, function: Callable[..., Any], options: Compile) -> None:
+        self.function = function
+        self.options = options
+        self.ran = False
+        settings = None
+        if options.backend == "inductor":
+            from torch._inductor import list_mode_options
+
+            # Inductor's own generator would give other dropout masks than the uncompiled run has.
+            settings = {**list_mode_options(options.mode or "default"), "fallback_random": True}
+        # Dynamo skips frames of torch.nn, so it needs one of ours to start from. It also limits the recompiles
+        # of a code object, so each module gets its own.
+        entry = types.FunctionType(_call.__code__.replace(), globals())
+        self._compiled = torch.compile(entry, backend=options.backend, dynamic=options.dynamic, options=settings)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.ran = True
+        return self._compiled(self.function, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Compiled, (self.function, self.options)
+
+
+def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)

@@ -1,0 +1,95 @@
+"""One fit, as the techniques see it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+if TYPE_CHECKING:
+    from lightning_distplug.optimizations.reducer import Reducer
+
+
+class Fit:
+    """What `Optimization.apply` acts on.
+
+    Attributes:
+        trainer: The Trainer. `trainer.optimizers` is filled from the `"optimizer"` stage on.
+        module: The user's module, on its device.
+        ddp: Its DDP wrapper, from the `"gradients"` stage until teardown.
+    """
+
+    ddp: DistributedDataParallel
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self.module: LightningModule = trainer.lightning_module
+        self._reducer: Reducer | None = None
+        self._wire_dtype: torch.dtype | None = None
+        self._undo = ExitStack()
+
+    def on_teardown(self, function: Callable[[], object]) -> None:
+        """Call `function` when the fit ends or fails. The latest is called first."""
+        self._undo.callback(function)
+
+    def add_callback(self, callback: Callback) -> None:
+        """Run `callback` ahead of the user's callbacks, for this fit only."""
+        trainer: Any = self.trainer  # `callbacks` is public, but Trainer does not declare it
+        trainer.callbacks = [callback, *trainer.callbacks]
+
+        @self.on_teardown
+        def remove() -> None:
+            trainer.callbacks = [each for each in trainer.callbacks if each is not callback]
+
+    def replace_optimizer(self, old: Optimizer, new: Optimizer) -> None:
+        """Train with `new`, and move the schedulers of `old` over to it."""
+        strategy = self.trainer.strategy
+        strategy.optimizers = [new if each is old else each for each in strategy.optimizers]
+        new.defaults = old.defaults
+        for config in strategy.lr_scheduler_configs:
+            for scheduler in _with_children(config.scheduler, seen=set()):
+                if scheduler.optimizer is old:
+                    scheduler.optimizer = new
+                    self.on_teardown(partial(setattr, scheduler, "optimizer", old))
+                    _StepWatcher(new)
+
+        # The user may have kept `old`. A rate set through it must count, and a step taken through it must not.
+        def share(_: Optimizer) -> None:
+            old.param_groups, old.state = new.param_groups, new.state
+
+        def refuse(*_: object) -> None:
+            raise RuntimeError(
+                f"optimizations: the {type(old).__name__} from configure_optimizers was replaced by "
+                f"{type(new).__name__}, and then stepped. Step the one from self.optimizers()."
+            )
+
+        share(new)
+        for handle in (new.register_load_state_dict_post_hook(share), old.register_step_pre_hook(refuse)):
+            self.on_teardown(handle.remove)
+
+    def _close(self) -> None:
+        self._undo.close()
+        vars(self).pop("ddp", None)  # a live wrapper keeps its hooks on the parameters
+
+
+class _StepWatcher(LRScheduler):
+    """Building a scheduler makes torch watch the optimizer's `step`. Without that, the moved ones would warn."""
+
+    def step(self, epoch: int | None = None) -> None:
+        pass
+
+
+def _with_children(scheduler: Any, seen: set[int]) -> Iterator[Any]:
+    """Yield a scheduler and those it holds, as `SequentialLR` and most warm-up wrappers do."""
+    if id(scheduler) in seen or not isinstance(getattr(scheduler, "optimizer", None), Optimizer):
+        return
+    seen.add(id(scheduler))
+    yield scheduler
+    for value in list(vars(scheduler).values()):
+        for child in value if isinstance(value, list | tuple) else [value]:
+            yield from _with_children(child, seen)

@@ -1,0 +1,235 @@
+"""The hook and the techniques that replace the all-reduce, in the set-ups where torch's own go wrong."""
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+from lightning_distplug.optimizations import DGC, LocalSGD, PowerSGD
+from tests.optimizations import references
+from tests.optimizations.support import (
+    BATCHES,
+    Model,
+    assert_ranks_agree,
+    assert_same,
+    batch_for,
+    blocks,
+    caught_warnings,
+    distance,
+    fit,
+    stock_fit,
+    trainer_for,
+    weights,
+)
+from tests.ranks import run_ranks
+
+COMPRESSORS = [PowerSGD(rank=2), DGC(0.9, warmup_steps=0)]
+REDUCERS = [*COMPRESSORS, LocalSGD(period=2)]
+
+
+def test_the_users_hook_runs_on_cpu_and_a_cast_wraps_it():
+    def hook(seen, bucket):
+        seen.append(bucket.buffer().dtype)
+        return default_hooks.allreduce_hook(None, bucket)
+
+    def work():
+        for names, wrapper, dtype in [
+            ([], None, torch.float64),
+            ([], default_hooks.fp16_compress_wrapper, torch.float16),
+            (["fp16_allreduce"], None, torch.float16),
+            (["bf16_allreduce"], None, torch.bfloat16),
+        ]:
+            seen = []
+            end = fit(Model(), names, {"ddp_comm_hook": hook, "ddp_comm_state": seen, "ddp_comm_wrapper": wrapper})
+            assert seen == [dtype] * BATCHES
+            assert_same(end, references.train(2, BATCHES, references.cast(dtype)))
+        end = fit(Model(), [], {"ddp_comm_hook": default_hooks.bf16_compress_hook})
+        assert_same(end, references.train(2, BATCHES, references.cast(torch.bfloat16)))
+
+    run_ranks(2, work)
+
+
+def test_buckets_and_a_static_graph_do_not_change_the_result():
+    def work():
+        for options in REDUCERS:
+            expected = fit(Model(), [options], accumulate_grad_batches=2)
+            for strategy in ({"bucket_cap_mb": 0.001, "gradient_as_bucket_view": True}, {"static_graph": True}):
+                assert_same(fit(Model(), [options], strategy, accumulate_grad_batches=2), expected)
+
+    run_ranks(2, work)
+
+
+def test_accumulation_equals_one_large_batch():
+    class Doubled(Model):
+        def training_step(self, batch, batch_idx):
+            return sum(self.loss(self.global_rank, 2 * batch_idx + half) for half in (0, 1)) / 2
+
+    def work():
+        for options in REDUCERS:
+            assert_same(fit(Model(), [options], accumulate_grad_batches=2), fit(Doubled(), [options], max_steps=3))
+        accumulated = fit(Model(), [], {"static_graph": True}, accumulate_grad_batches=2)
+        assert_same(accumulated, stock_fit(Doubled(), max_steps=3))
+
+    run_ranks(2, work)
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.always, self.rarely, self.never = (nn.Sequential(nn.Linear(12, 12), nn.Linear(12, 3)) for _ in range(3))
+        self.calls = 0
+
+    def forward(self, inputs):
+        self.calls += 1
+        return self.always(inputs) + (self.rarely(inputs) if (self.calls, dist.get_rank()) in [(2, 1), (5, 0)] else 0)
+
+
+def test_parameters_that_some_or_all_ranks_leave_unused():
+    def work():
+        start = weights(Model(Branching))
+        for options in REDUCERS:
+            model = Model(Branching)
+            end = fit(model, [options], {"find_unused_parameters": True})
+            assert_ranks_agree(model)
+            assert [key for key in end if torch.equal(end[key], start[key])] == [key for key in end if "never" in key]
+
+    run_ranks(2, work)
+
+
+def test_convolutions_in_channels_last_and_half_precision_weights():
+    def convolution():
+        return nn.Sequential(nn.Unflatten(1, (3, 2, 2)), nn.Conv2d(3, 16, 2), nn.Flatten(), nn.Linear(16, 3))
+
+    def work():
+        for options in REDUCERS:
+            model = Model(convolution)
+            model.net.to(memory_format=torch.channels_last)
+            assert_same(fit(model, [options]), fit(Model(convolution), [options]))
+            model = Model(dtype=torch.bfloat16)
+            end = fit(model, [options], precision="bf16-true")
+            assert_ranks_agree(model)
+            assert distance(end, fit(Model(), [options])) < distance(end, weights(Model())) / 2
+
+    run_ranks(2, work)
+
+
+def test_sparse_gradients_are_averaged_or_refused():
+    class Lookup(Model):
+        def loss(self, rank, number):
+            return self.net(torch.tensor([rank, number])).square().mean()
+
+    def build():
+        return Lookup(lambda: nn.Embedding(20, 20, sparse=True), lambda p: torch.optim.SGD(p, lr=0.1))
+
+    def work():
+        for options in (PowerSGD(), "fp16_allreduce", LocalSGD(period=1)):
+            assert_same(fit(build(), [options]), stock_fit(build()))
+        for name in ("dgc", "lars"):
+            with pytest.raises(TypeError, match="sparse=False"):
+                fit(build(), name)
+
+    run_ranks(2, work)
+
+
+def test_powersgd_recovers_from_a_zero_gradient():
+    class Late(Model):
+        def loss(self, rank, number):
+            # The first outputs never get a gradient, and those are where QR points when it is given zeros.
+            return self.net(batch_for(rank, number)[0])[:, 4:].square().mean() * (number >= 2)
+
+    def build():
+        return Late(lambda: nn.Linear(12, 12, bias=False), lambda p: torch.optim.SGD(p, lr=0.1))
+
+    def work():
+        end, plain = fit(build(), [PowerSGD(rank=2)], max_epochs=3), stock_fit(build(), max_epochs=3)
+        assert distance(end, plain) < distance(plain, weights(build())) / 2
+
+    run_ranks(2, work)
+
+
+class Scaled(MixedPrecision):
+    """Loss scaling with no autocast, so that a run can be compared exactly with an unscaled one."""
+
+    def __init__(self):
+        super().__init__("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1024, growth_interval=2))
+
+    def autocast_context_manager(self):
+        return torch.autocast("cpu", enabled=False)
+
+
+def test_an_overflow_on_one_rank_skips_one_step_and_leaves_the_residuals_clean():
+    class Overflowing(Model):
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(self.global_rank, batch_idx - (batch_idx > 2))
+            return loss * torch.inf if (batch_idx, self.global_rank) == (2, 1) else loss
+
+    def work():
+        for options in COMPRESSORS:
+            plugin = Scaled()
+            end = fit(Overflowing(dtype=torch.float32), [options], plugins=[plugin], gradient_clip_val=0.5)
+            assert plugin.scaler.get_scale() == 1024 * 2 / 2 * 2
+            assert_same(end, fit(Model(dtype=torch.float32), [options], max_steps=5, gradient_clip_val=0.5), 1e-6)
+        model = Overflowing(dtype=torch.float32)
+        with caught_warnings() as texts:
+            fit(model, "localsgd", plugins=[Scaled()])
+        assert_ranks_agree(model)
+        assert any("loss scales drift apart" in text for text in texts) == (dist.get_rank() == 0)
+        with pytest.raises(ValueError, match="fused=False"):
+            fit(Model(optimizer=lambda p: torch.optim.SGD(p, fused=True)), "dgc", plugins=[Scaled()])
+
+    run_ranks(2, work)
+
+
+def test_localsgd_averages_before_validation_and_a_checkpoint_and_after_an_early_end():
+    class Validated(Model):
+        def val_dataloader(self):
+            return [0]
+
+        def on_validation_start(self):
+            assert_ranks_agree(self)
+
+        def validation_step(self, batch, batch_idx):
+            pass
+
+    class CutShort(Model):
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if batch_idx == 3 else None
+
+    def work():
+        rarely = [LocalSGD(period=100)]
+        assert_same(fit(Validated(), rarely, val_check_interval=4), references.localsgd(2, 6, 0, {4, 6}))
+        saver = pl.callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=4, save_weights_only=True)
+        fit(Model(), rarely, callbacks=[saver], enable_checkpointing=True)
+        assert_same(torch.load("step=4.ckpt")["state_dict"], references.localsgd(2, 4, 0, {4}))
+        assert_same(fit(Model(), rarely, max_steps=3), references.localsgd(2, 3, 0, {3}))
+        assert_same(fit(CutShort(), rarely), references.localsgd(2, 3, 0, {3}))
+
+    run_ranks(2, work)
+
+
+def test_localsgd_syncs_buffers_and_weights_without_gradients_only_when_it_averages():
+    class Followed(Model):
+        def __init__(self):
+            super().__init__(blocks)
+            self.follower = nn.Parameter(torch.zeros(1), requires_grad=False)
+            self.register_buffer("owner", torch.zeros((), dtype=torch.long))
+            self.seen = []
+
+        def training_step(self, batch, batch_idx):
+            self.seen.append(self.owner.item())
+            self.owner.fill_(self.global_rank)
+            self.follower += self.global_rank
+            return super().training_step(batch, batch_idx)
+
+    def work():
+        model = Followed()
+        trainer_for([LocalSGD(period=3)]).fit(model)
+        return weights(model), model.seen
+
+    (first, _), (second, seen) = run_ranks(2, work)
+    assert_same(first, second, 0)
+    assert first["follower"] == BATCHES / 2
+    assert seen == [0, 1, 1, 0, 1, 1]
