@@ -20,6 +20,15 @@ def rank(group: Group = None) -> int:
     return dist.get_rank(group) if is_distributed() else 0
 
 
+def global_ranks(group: Group = None) -> list[int]:
+    """Return the global rank of each member of `group`, in the group's order."""
+    if group is None or not is_distributed() or group is dist.group.WORLD:
+        return list(range(world_size()))
+    if rank(group) < 0:
+        raise ValueError(f"Rank {rank()} is not in `group`. Make the call on the group's members only.")
+    return dist.get_process_group_ranks(group)
+
+
 def get_dist_device() -> torch.device | None:
     """Return the device that the default group's collectives need, or `None` if there is no group."""
     return backend_device() if is_distributed() else None

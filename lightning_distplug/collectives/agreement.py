@@ -1,0 +1,136 @@
+"""Agree, then move: every rank checks the same facts, so a mismatch is the same exception everywhere."""
+
+import hashlib
+import pickle
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.group import name_ranks
+from lightning_distplug.collectives.packing import Bytes, pickled
+
+_DIGEST_BYTES = 8
+_FAILED = bytes(_DIGEST_BYTES)
+
+
+class CollectiveError(ValueError):
+    """Bad input to a collective. Every rank of the call raises it alike, and the group still works afterwards."""
+
+
+class Fact(NamedTuple):
+    """What all ranks must agree on about one leaf, container or argument."""
+
+    kind: str
+    dtype: Any = None
+    shape: tuple[int | None, ...] | None = None  # `None` marks the dimension that may differ
+    vacant: bool = False  # `tensor([])`: no data, so it goes with any dtype and shape
+
+    @classmethod
+    def of_tensor(cls, tensor: Tensor, kind: str = "a tensor", dim: int = 0) -> "Fact":
+        shape = tuple(None if axis == dim else size for axis, size in enumerate(tensor.shape))
+        return cls(kind, tensor.dtype, shape, tensor.shape == (0,))
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return tuple(size for size in self.shape or () if size is not None)
+
+
+class Agreement(NamedTuple):
+    facts: Mapping[str, Fact]  # with what vacant leaves left open filled in
+    numbers: list[tuple[int, ...]]  # from each rank
+    parcels: list[memoryview]  # from each rank
+
+
+def agree(
+    channel: Channel, call: str, facts: Mapping[str, Fact], numbers: Sequence[int], parcels: Sequence[Sequence[Bytes]]
+) -> Agreement:
+    """Check `facts` across ranks, in one round trip if they match.
+
+    `numbers` (as many on each rank, given equal facts) go to every rank, and `parcels[r]` rides along to rank `r`.
+    """
+    digest = hashlib.blake2b(repr((call, sorted(facts.items()))).encode(), digest_size=_DIGEST_BYTES).digest()
+    layout = struct.Struct(f"<{len(numbers)}q")
+    header = digest + layout.pack(*numbers)
+    distinct = {id(parcel): parcel for parcel in parcels}
+    messages = {key: bytearray().join([header, *parcel]) for key, parcel in distinct.items()}
+    received = channel.swap([messages[id(parcel)] for parcel in parcels])
+    if any(message[:_DIGEST_BYTES] != digest for message in received):
+        facts = _reconcile(channel, call, facts)
+    return Agreement(
+        facts,
+        [layout.unpack_from(message, _DIGEST_BYTES) for message in received],
+        [memoryview(message)[len(header) :] for message in received],
+    )
+
+
+@contextmanager
+def preparing(channel: Channel, call: str) -> Iterator[None]:
+    """Wrap the local work before an `agree`: if it fails here, the other ranks' `agree` raises the same error."""
+    try:
+        yield
+    except Exception as error:
+        channel.swap([_FAILED] * channel.size)
+        reason = str(error) if isinstance(error, (ValueError, TypeError)) else f"{type(error).__name__}: {error}"
+        _reconcile(channel, call, reason)
+
+
+def share(channel: Channel, call: str, value: Any) -> list[Any]:
+    """Return each rank's small `value`. Follows `preparing`, as `agree` does."""
+    with preparing(channel, call):
+        parcel = [pickled(value, "the data")] if channel.peers else []
+    parcels = agree(channel, call, {}, (), [parcel] * channel.size).parcels
+    return [value if place == channel.me else pickle.loads(parcel) for place, parcel in enumerate(parcels)]
+
+
+def _reconcile(channel: Channel, call: str, mine: Mapping[str, Fact] | str) -> dict[str, Fact]:
+    """Compare all ranks' facts in full; a rank that failed sends its reason in their place."""
+    messages = channel.swap([pickle.dumps((call, mine))] * channel.size)
+    calls, reports = zip(*map(pickle.loads, messages), strict=True)
+    ranks = channel.ranks
+    if reasons := {rank: report for rank, report in zip(ranks, reports, strict=True) if isinstance(report, str)}:
+        reason, failed = next(iter(_by_value(reasons).items()))
+        raise CollectiveError(f"{calls[ranks.index(failed[0])]}: on {name_ranks(failed)}, {reason}")
+    require_same("The call", dict(zip(ranks, calls, strict=True)), "Make the same calls in the same order.")
+    return {
+        path: merge_facts(f"{call}: {path}", {rank: each.get(path) for rank, each in zip(ranks, reports, strict=True)})
+        for path in sorted(set().union(*reports))
+    }
+
+
+def merge_facts(subject: str, facts: Mapping[int, Fact | None]) -> Fact:
+    """Return the fact that all ranks share, or raise."""
+    kinds = {rank: fact.kind if fact else "missing" for rank, fact in facts.items()}
+    require_same(subject, kinds, "Pass the same structure and arguments on every rank.")
+    known = {rank: fact for rank, fact in facts.items() if fact}
+    filled = {rank: fact for rank, fact in known.items() if not fact.vacant}
+    dtypes = {rank: str(fact.dtype).removeprefix("torch.") for rank, fact in filled.items()}
+    require_same(subject, dtypes, "Cast it to one dtype before the call.")
+    shapes = {rank: f"of shape {fact.shape}".replace("None", "*") for rank, fact in filled.items()}
+    require_same(subject, shapes, "Only one dimension (*) may differ: pad the others, or pass a list of rows.")
+    return next(iter((filled or known).values()))
+
+
+def require_same(subject: str, values: Mapping[int, str], fix: str) -> None:
+    """Raise if the ranks' `values` differ, and say who has which."""
+    sides = [f"{value} on {name_ranks(ranks)}" for value, ranks in _by_value(values).items()]
+    if len(sides) > 1:
+        raise CollectiveError(f"{subject} is {sides[0]} but {' and '.join(sides[1:5])}. {fix}")
+
+
+def _by_value(values: Mapping[int, str]) -> dict[str, list[int]]:
+    ranks: dict[str, list[int]] = {}
+    for rank, value in values.items():
+        ranks.setdefault(value, []).append(rank)
+    return ranks
+
+
+NEEDS_GRADIENT, ON_GPU = 1, 2
+
+
+def flags_of(tensor: Tensor, differentiable: bool) -> int:
+    """Return what may differ between ranks, and counts for all if it holds on one."""
+    return NEEDS_GRADIENT * (differentiable and tensor.requires_grad) + ON_GPU * tensor.is_cuda

@@ -1,0 +1,133 @@
+"""Gather nested data of uneven sizes."""
+
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_distplug.collectives.agreement import NEEDS_GRADIENT, ON_GPU, Fact, agree, flags_of, preparing
+from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.destination import Destination, Dst, parse_destination
+from lightning_distplug.collectives.gather_leaves import Parcel, Queue, TensorLeaf, make_leaf
+from lightning_distplug.collectives.gradients import with_gradients
+from lightning_distplug.collectives.group import Group, name_ranks
+from lightning_distplug.collectives.tree import Tree
+
+
+def gather(
+    data: Any, *, concat: bool = True, dim: int = 0, dst: Dst = None, group: Group = None, sync_grads: bool = False
+) -> Any:
+    """Gather `data` from all ranks, in rank order. Sizes may differ, and a rank may have no rows.
+
+    Dicts, tuples, namedtuples and dataclasses are structure. Tensors and numpy arrays are joined along `dim`, and
+    0-dim ones are stacked. Lists are rows, and are joined. Any other value becomes a list with an entry for each
+    rank, but `None` on all ranks stays `None`. Objects are pickled, so ranks must trust each other.
+
+    Args:
+        data: This rank's part.
+        concat: `False` returns a list of each rank's `data`.
+        dim: The dimension that is joined, and whose size may differ.
+        dst: A global rank, a device, or both as in `"rank:0/cpu"`. With a rank, the other ranks get `None`.
+            Without a device, tensors come back where they were.
+        group: The process group; the default one if `None`.
+        sync_grads: Keep the result in the autograd graph, and sum each row's gradients on the rank that owns it.
+            Every rank must then run the backward pass.
+
+    Raises:
+        CollectiveError: On every rank, if the ranks disagree or one has data that cannot be sent.
+
+    Examples:
+        >>> gather({"loss": torch.tensor(0.5), "name": ["a", "b"]})
+        {'loss': tensor([0.5000]), 'name': ['a', 'b']}
+    """
+    return gather_over(Channel.open(group), data, concat=concat, dim=dim, dst=dst, sync_grads=sync_grads)
+
+
+def gather_over(
+    channel: Channel,
+    data: Any,
+    *,
+    concat: bool = True,
+    dim: int = 0,
+    dst: Dst = None,
+    sync_grads: bool = False,
+    call: str = "gather",
+    root: str | None = "data",
+) -> Any:
+    """`gather` on an open channel. Errors speak of `call`, and name leaves as `Tree` does."""
+    with preparing(channel, call):
+        destination = parse_destination(dst)
+        receivers = _receivers(channel, destination, sync_grads)
+        differentiable = sync_grads and torch.is_grad_enabled()
+        tree = Tree(data, root)
+        paths = sorted(tree.leaves)  # dict order may differ between ranks
+        leaves = [make_leaf(path, tree.leaves[path], operator.index(dim), differentiable) for path in paths]
+        parcel = [leaf.pack(channel) for leaf in leaves] if channel.peers or differentiable else []
+        facts = {path: Fact(kind) for path, kind in tree.kinds.items()}
+        facts.update(zip(paths, (leaf.fact for leaf in leaves), strict=True))
+        facts.update(dst=Fact(str(destination.rank)), sync_grads=Fact(str(bool(differentiable))))
+        flags = [flags_of(leaf.rows, differentiable) if isinstance(leaf, TensorLeaf) else 0 for leaf in leaves]
+    parcels = [parcel if place in receivers else () for place in range(channel.size)]
+    agreed = agree(channel, call, facts, [*(leaf.size for leaf in leaves), *flags], parcels)
+
+    receiving = channel.me in receivers
+    other_receivers = [place for place in receivers if place != channel.me]
+    arrived = [Parcel(content) for content in agreed.parcels]
+    columns = list(zip(*agreed.numbers, strict=True))
+    sends: Queue = []
+    receives: Queue = []
+    tracked = []
+    for path, leaf, sizes, rank_flags in zip(paths, leaves, columns, columns[len(leaves) :], strict=False):
+        if not isinstance(leaf, TensorLeaf):
+            leaf.take(channel, sizes, arrived)
+            continue
+        wire = channel.device_for(leaf.rows, any(flag & ON_GPU for flag in rank_flags))
+        leaf.settle(agreed.facts[path], list(sizes), wire)
+        if receiving:
+            leaf.queue_receive(channel, arrived, receives)
+        leaf.queue_send(channel, other_receivers, sends)
+        if any(flag & NEEDS_GRADIENT for flag in rank_flags):
+            tracked.append(leaf)
+    channel.transfer(sends, receives)
+    if not receiving:
+        return None
+
+    send_back = partial(_sum_on_owners, channel, [(leaf.sizes, leaf.rows.device) for leaf in tracked])
+    attached = with_gradients([leaf.rows for leaf in tracked], [leaf.gathered for leaf in tracked], send_back)
+    for leaf, gathered in zip(tracked, attached, strict=True):
+        leaf.gathered = gathered
+    if concat:
+        return tree.rebuild({path: leaf.joined(destination.device) for path, leaf in zip(paths, leaves, strict=True)})
+    pieces = {path: leaf.by_rank(destination.device) for path, leaf in zip(paths, leaves, strict=True)}
+    return [tree.rebuild({path: pieces[path][place] for path in paths}) for place in range(channel.size)]
+
+
+def _receivers(channel: Channel, destination: Destination, sync_grads: bool) -> range:
+    if destination.rank is None:
+        return range(channel.size)
+    if destination.rank not in channel.ranks:
+        raise ValueError(f"dst is rank {destination.rank}, but the call is on {name_ranks(channel.ranks)}. Name one.")
+    if sync_grads:
+        raise ValueError("sync_grads=True needs a result on every rank to start its backward pass. Leave out `dst`.")
+    place = channel.ranks.index(destination.rank)
+    return range(place, place + 1)
+
+
+def _sum_on_owners(
+    channel: Channel, layouts: Sequence[tuple[list[int], torch.device]], gradients: Sequence[Tensor]
+) -> list[Tensor]:
+    sends: Queue = []
+    receives: Queue = []
+    stacks = []
+    for (sizes, _), gradient in zip(layouts, gradients, strict=True):
+        pieces = gradient.contiguous().split(sizes)
+        stack = gradient.new_empty((channel.size, *pieces[channel.me].shape))
+        stack[channel.me] = pieces[channel.me]
+        sends.extend((peer, pieces[peer]) for peer in channel.peers)
+        receives.extend((peer, stack[peer]) for peer in channel.peers)
+        stacks.append(stack)
+    channel.transfer(sends, receives)
+    return [stack.sum(0).to(device) for stack, (_, device) in zip(stacks, layouts, strict=True)]

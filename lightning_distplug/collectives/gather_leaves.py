@@ -1,0 +1,143 @@
+"""How each kind of leaf is described, packed and joined in a gather."""
+
+import itertools
+import math
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_distplug.collectives.agreement import Fact
+from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.packing import (
+    CPU,
+    Bytes,
+    allocate,
+    as_dense_tensor,
+    host_bytes,
+    is_numeric_array,
+    moved,
+    pickled,
+)
+
+Queue = list[tuple[int, Tensor]]
+
+
+class Parcel:
+    """Reads one rank's small leaves in the order in which they were packed."""
+
+    def __init__(self, content: memoryview) -> None:
+        self._content, self._read = content, 0
+
+    def take(self, size: int) -> memoryview:
+        self._read += size
+        return self._content[self._read - size : self._read]
+
+
+def _axis(path: str, shape: Sequence[int], dim: int) -> int:
+    if tuple(shape) in ((), (0,)):
+        return 0
+    if not -len(shape) <= dim < len(shape):
+        raise ValueError(f"{path} has shape {tuple(shape)}, so dim={dim} is out of range. Gather it by itself.")
+    return dim % len(shape)
+
+
+class TensorLeaf:
+    """A tensor or numeric array. It travels as rows: the gathered dimension comes first."""
+
+    def __init__(self, path: str, value: Any, dim: int) -> None:
+        tensor = as_dense_tensor(value, path)
+        axis = _axis(path, tensor.shape, dim)
+        self.is_array = not isinstance(value, Tensor)
+        self.fact = Fact.of_tensor(tensor, "an array" if self.is_array else "a tensor", axis)
+        self.rows = tensor.unsqueeze(0) if tensor.ndim == 0 else tensor.movedim(axis, 0) if axis else tensor
+        self.size = self.rows.shape[0]
+
+    def pack(self, channel: Channel) -> Bytes:
+        return host_bytes(self.rows) if 0 < self.rows.nbytes <= channel.inline_limit else b""
+
+    def settle(self, fact: Fact, sizes: list[int], wire: torch.device) -> None:
+        """Take in what the ranks agreed on: each one's row count, and the device that rows travel on."""
+        if self.fact.vacant and fact != self.fact:
+            # `reshape` and `to` keep an empty rank's own graph attached.
+            self.rows = self.rows.reshape(0, *fact.row_shape).to(fact.dtype)
+        self.fact, self.sizes, self.wire = fact, sizes, wire
+        self._row_bytes = math.prod(fact.row_shape) * fact.dtype.itemsize
+
+    def queue_send(self, channel: Channel, receivers: Sequence[int], sends: Queue) -> None:
+        if self.rows.nbytes > channel.inline_limit:
+            rows = self.rows.detach().to(self.wire).contiguous()
+            sends.extend((place, rows) for place in receivers)
+
+    def queue_receive(self, channel: Channel, parcels: Sequence[Parcel], receives: Queue) -> None:
+        """Make the result, fill in what is here already, and have the rest land straight in it."""
+        self.gathered = allocate((sum(self.sizes), *self.fact.row_shape), self.fact.dtype, self.wire)
+        pieces = self.gathered.split(self.sizes)
+        pieces[channel.me].copy_(self.rows.detach())
+        for place in channel.peers:
+            size = self.sizes[place] * self._row_bytes
+            if size > channel.inline_limit:
+                receives.append((place, pieces[place]))
+            elif size and self.wire == CPU:
+                host_bytes(pieces[place])[:] = parcels[place].take(size)
+            elif size:
+                pieces[place].view(-1).copy_(torch.frombuffer(parcels[place].take(size), dtype=self.fact.dtype))
+
+    def joined(self, device: torch.device | None) -> Any:
+        return self._restored(self.gathered, device)
+
+    def by_rank(self, device: torch.device | None) -> list[Any]:
+        was_scalar = self.fact.shape == ()
+        pieces = self.gathered.split(self.sizes)
+        return [self._restored(rows[0] if was_scalar and len(rows) else rows, device) for rows in pieces]
+
+    def _restored(self, rows: Tensor, device: torch.device | None) -> Any:
+        if self.fact.shape and self.fact.shape[0] is not None:
+            rows = rows.movedim(0, self.fact.shape.index(None)).contiguous()
+        return rows.cpu().numpy() if self.is_array else rows.to(device or self.rows.device)
+
+
+class ObjectLeaf:
+    """A list of rows, an array of text or objects, or any single object. It travels as a pickle."""
+
+    def __init__(self, path: str, value: Any, dim: int, refuse_gradients: bool) -> None:
+        self._path, self._value, self._refuse_gradients = path, value, refuse_gradients
+        self.size = 0
+        self.fact = Fact("a list" if isinstance(value, list) else "a single object")
+        if isinstance(value, np.ndarray):
+            self._axis = _axis(path, value.shape, dim)
+            shape = tuple(None if axis == self._axis else size for axis, size in enumerate(value.shape))
+            # The width of a text dtype follows its longest string, so it may differ.
+            dtype = value.dtype.type.__name__ if value.dtype.kind in "SU" else str(value.dtype)
+            self.fact = Fact("an array of objects", dtype, shape, value.shape == (0,))
+
+    def pack(self, channel: Channel) -> Bytes:
+        content = pickled(self._value, self._path, refuse_gradients=self._refuse_gradients)
+        self.size = len(content)
+        return content
+
+    def take(self, channel: Channel, sizes: Sequence[int], parcels: Sequence[Parcel]) -> None:
+        self._pickles = [None if place == channel.me else parcels[place].take(size) for place, size in enumerate(sizes)]
+
+    def by_rank(self, device: torch.device | None) -> list[Any]:
+        values = [self._value if content is None else pickle.loads(content) for content in self._pickles]
+        return values if device is None else [moved(value, device) for value in values]
+
+    def joined(self, device: torch.device | None) -> Any:
+        values = self.by_rank(device)
+        if isinstance(self._value, list):
+            return list(itertools.chain.from_iterable(values))
+        if isinstance(self._value, np.ndarray):
+            filled = [value for value in values if value.shape != (0,)] or values
+            join = np.ma.concatenate if isinstance(self._value, np.ma.MaskedArray) else np.concatenate
+            return join([np.atleast_1d(value) for value in filled], self._axis)
+        return None if all(value is None for value in values) else values
+
+
+def make_leaf(path: str, value: Any, dim: int, sync_grads: bool) -> TensorLeaf | ObjectLeaf:
+    if isinstance(value, Tensor) or is_numeric_array(value):
+        return TensorLeaf(path, value, dim)
+    return ObjectLeaf(path, value, dim, sync_grads)

@@ -1,0 +1,34 @@
+"""Tie tensors that came from other ranks into this rank's autograd graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+SendBack = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
+def with_gradients(inputs: Sequence[Tensor], outputs: Sequence[Tensor], send_back: SendBack) -> Sequence[Tensor]:
+    """Return `outputs` as functions of `inputs`, whose gradients `send_back` makes from the outputs' gradients.
+
+    All of them share one node, so the ranks cannot send them back in different orders.
+    """
+    if not inputs:
+        return ()
+    # With the anchor, a rank whose own inputs need no gradient still passes on the gradients of the others.
+    anchor = torch.empty(0, requires_grad=True)
+    return _Received.apply(send_back, list(outputs), anchor, *inputs)
+
+
+class _Received(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, send_back: SendBack, outputs: list[Tensor], *_: Tensor) -> tuple[Tensor, ...]:
+        ctx.send_back = send_back
+        return tuple(output.detach() for output in outputs)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        returned = zip(ctx.send_back(gradients), ctx.needs_input_grad[3:], strict=True)
+        return None, None, None, *(gradient if needed else None for gradient, needed in returned)

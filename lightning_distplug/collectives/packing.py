@@ -1,0 +1,107 @@
+"""Turn tensors, arrays and objects into bytes, and back. Moving bytes lets every backend carry every dtype."""
+
+import io
+import math
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_distplug.collectives.tree import Tree
+
+Bytes = bytes | bytearray | memoryview
+CPU = torch.device("cpu")
+
+_HUGE_PAGE_BYTES = 4 << 20
+_TORCH_READABLE = {np.dtype(code) for code in "?bBhHiIlLefdFD"}
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """Return the tensor's bytes in one dimension: a view if it is contiguous, else a copy."""
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # A tensor of one element counts as contiguous at any stride, and `view` wants a stride of 1.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def host_bytes(tensor: Tensor) -> memoryview:
+    return as_bytes(tensor).cpu().numpy().data
+
+
+def from_buffer(buffer: Bytes) -> Tensor:
+    """Wrap a writable buffer, which may be empty."""
+    return torch.from_numpy(np.frombuffer(buffer, np.uint8))
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty`, but numpy asks the kernel for huge pages: on small ones, page faults outweigh the transfer."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type == "cpu" and size >= _HUGE_PAGE_BYTES:
+        return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape).detach()
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def is_numeric_array(value: Any) -> bool:
+    return (
+        type(value) is not np.ma.MaskedArray
+        and isinstance(value, (np.ndarray, np.generic))
+        and (value.dtype in _TORCH_READABLE)
+    )
+
+
+def as_dense_tensor(value: Any, path: str) -> Tensor:
+    """Return a numeric array or a tensor as a plain tensor, or say why it has no bytes to send."""
+    if not isinstance(value, Tensor):
+        return torch.from_numpy(np.require(value, requirements=["C", "W", "E"]))
+    if not _is_dense(value):
+        raise TypeError(f"{path} is a sparse, nested, quantized or meta tensor. Make it dense, or put it in a list.")
+    return value if type(value) is Tensor else value.as_subclass(Tensor)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    """Return `value` with a detached copy, on `device`, of each tensor in it."""
+    if isinstance(value, Tensor):
+        return value.detach().to(device, copy=True)
+    if isinstance(value, list) and set(map(type, value)) <= {str, int, float}:
+        return list(value)
+    tree = Tree(value, "", lambda node: isinstance(node, Tensor))
+    if not tree.kinds:
+        return value
+    return tree.rebuild({path: moved(leaf, device) for path, leaf in tree.leaves.items()})
+
+
+def pickled(value: Any, path: str, *, refuse_gradients: bool = False) -> memoryview:
+    """Pickle `value`, or say which leaf cannot be."""
+    file = io.BytesIO()
+    pickler = _Pickler(file, pickle.HIGHEST_PROTOCOL)
+    try:
+        pickler.dump(value)
+    except Exception as error:
+        raise TypeError(f"{path} cannot be pickled ({error}). Send plain data in its place.") from error
+    if refuse_gradients and pickler.met_gradient:
+        raise ValueError(f"{path} holds a tensor that needs a gradient, which a pickle loses. Put it in a tuple.")
+    return file.getbuffer()
+
+
+class _Pickler(pickle.Pickler):
+    """Sends a tensor's own elements, where torch would send its whole storage and the sender's GPU index."""
+
+    met_gradient = False
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) not in (Tensor, torch.nn.Parameter) or not _is_dense(value):
+            return NotImplemented
+        self.met_gradient |= value.requires_grad
+        return _unpickle_tensor, (bytes(host_bytes(value)), value.dtype, tuple(value.shape), value.device.type)
+
+
+def _unpickle_tensor(content: bytes, dtype: torch.dtype, shape: tuple[int, ...], device_type: str) -> Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device=CPU)
+    host_bytes(tensor)[:] = content
+    return tensor.to(device_type)

@@ -1,0 +1,107 @@
+"""Which rows this rank sends to and gets from each rank under a permutation, and moving them."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.packing import CPU, allocate, as_bytes
+from lightning_distplug.collectives.permutation import Permutation
+
+_WIDE_ROW_BYTES = 128 << 10  # from here, a transfer for each row costs the CPU less than sorting rows by rank
+
+
+class Rows(NamedTuple):
+    """Local row numbers, grouped by the rank at the other end: rank `r` has `order[bounds[r] : bounds[r + 1]]`."""
+
+    order: np.ndarray
+    bounds: list[int]
+
+    def of(self, place: int) -> np.ndarray:
+        return self.order[self.bounds[place] : self.bounds[place + 1]]
+
+    def counts(self) -> list[int]:
+        return [stop - start for start, stop in itertools.pairwise(self.bounds)]
+
+    def spread(self, lengths: Sequence[int]) -> "Rows":
+        """Return the same for the points of samples that lie end to end and have these `lengths`."""
+        sizes = np.asarray(lengths, np.int64)
+        starts = np.cumsum(sizes) - sizes
+        edges = np.concatenate([[0], np.cumsum(sizes[self.order])])
+        points = np.repeat(starts[self.order] - edges[:-1], sizes[self.order]) + np.arange(edges[-1])
+        return Rows(points, edges[self.bounds].tolist())
+
+
+class Route(NamedTuple):
+    out: Rows
+    into: Rows
+
+    @classmethod
+    def of(cls, permutation: Permutation, me: int) -> "Route":
+        indices = permutation.indices.numpy()
+        edges = np.array([0, *itertools.accumulate(permutation.sizes)])
+        first, end = edges[me], edges[me + 1]
+        targets = np.flatnonzero((indices >= first) & (indices < end))
+        sources = edges.searchsorted(indices[first:end], side="right") - 1
+        arrival = sources.argsort(kind="stable")
+        return cls(
+            Rows(indices[targets] - first, targets.searchsorted(edges).tolist()),
+            Rows(arrival, sources[arrival].searchsorted(np.arange(len(edges))).tolist()),
+        )
+
+    def reversed(self) -> "Route":
+        return Route(self.into, self.out)
+
+
+class Move(NamedTuple):
+    route: Route
+    wire: torch.device
+
+
+def move_rows(channel: Channel, moves: Sequence[Move], tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Send each tensor's rows along its route, all in one transfer, and return the rows that arrive."""
+    sends: list[tuple[int, Tensor]] = []
+    receives: list[tuple[int, Tensor]] = []
+    landed = [
+        _queue(channel, route, tensor.detach().to(wire), sends, receives)
+        for (route, wire), tensor in zip(moves, tensors, strict=True)
+    ]
+    channel.transfer(sends, receives)
+    del sends, receives  # frees the sorted copies before the results are made
+    results = []
+    for tensor in tensors:
+        rows, order = landed.pop(0)
+        results.append((rows if order is None else _select(rows, order.argsort())).to(tensor.device))
+    return results
+
+
+def _queue(
+    channel: Channel, route: Route, source: Tensor, sends: list[tuple[int, Tensor]], receives: list[tuple[int, Tensor]]
+) -> tuple[Tensor, np.ndarray | None]:
+    """Return where the rows will land and, if that is not yet their place, the row that each one is."""
+    landing = allocate((len(route.into.order), *source.shape[1:]), source.dtype, source.device)
+    if source.device == CPU and source.shape[1:].numel() * source.element_size() >= _WIDE_ROW_BYTES:
+        for row, target in zip(route.out.of(channel.me), route.into.of(channel.me), strict=True):
+            landing[target] = source[row]
+        sends.extend((peer, source[row]) for peer in channel.peers for row in route.out.of(peer))
+        receives.extend((peer, landing[row]) for peer in channel.peers for row in route.into.of(peer))
+        return landing, None
+    outgoing = _select(source, route.out.order).split(route.out.counts())
+    incoming = landing.split(route.into.counts())
+    incoming[channel.me].copy_(outgoing[channel.me])
+    sends.extend((peer, outgoing[peer]) for peer in channel.peers)
+    receives.extend((peer, incoming[peer]) for peer in channel.peers)
+    return landing, route.into.order
+
+
+def _select(source: Tensor, rows: np.ndarray) -> Tensor:
+    selected = allocate((len(rows), *source.shape[1:]), source.dtype, source.device)
+    if selected.numel():
+        # As bytes, because `index_select` lacks some dtypes.
+        index = torch.from_numpy(rows).to(source.device, non_blocking=True)
+        torch.index_select(as_bytes(source).view(len(source), -1), 0, index, out=as_bytes(selected).view(len(rows), -1))
+    return selected

@@ -1,0 +1,191 @@
+"""Shuffle a batch across ranks. Each sample travels once, straight to the rank that gets it."""
+
+import operator
+import pickle
+import zlib
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_distplug.collectives.agreement import (
+    NEEDS_GRADIENT,
+    ON_GPU,
+    Agreement,
+    Fact,
+    agree,
+    flags_of,
+    preparing,
+)
+from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.gradients import with_gradients
+from lightning_distplug.collectives.group import Group
+from lightning_distplug.collectives.packing import CPU, host_bytes, pickled
+from lightning_distplug.collectives.permutation import Permutation, derive_seed, draw_permutation, seed_chain
+from lightning_distplug.collectives.route import Move, Route, move_rows
+from lightning_distplug.collectives.shuffle_leaves import Samples
+
+
+def shuffle(
+    batch: Any, permutation: Permutation | None = None, *, group: Group = None, seed: int | None = None
+) -> tuple[Any, Permutation]:
+    """Shuffle the samples of all ranks. Each rank keeps its sample count. Differentiable.
+
+    Args:
+        batch: As a DataLoader collates it: a tensor, or dicts, lists, tuples and dataclasses of tensors and of
+            per-sample lists. Jagged nested tensors and `Voxels` are leaves too. Single values stay where they are.
+        permutation: One from an earlier call, to move a second input in the same way.
+        group: The process group; that of `permutation`, or the default one, if `None`.
+        seed: Fixes the permutation; the first rank's counts. Without it, each call draws a new one from a
+            sequence that starts at `torch.initial_seed()`. The global RNG is never used.
+
+    Returns:
+        This rank's part of the shuffled batch, and the permutation that `unshuffle` needs.
+
+    Raises:
+        CollectiveError: On every rank, if the ranks disagree or one has data that cannot be sent.
+
+    Examples:
+        >>> shuffled, permutation = shuffle(torch.arange(4) * 10)
+        >>> torch.equal(shuffled, permutation.indices * 10)
+        True
+        >>> unshuffle(shuffled, permutation)
+        tensor([ 0, 10, 20, 30])
+    """
+    if permutation is not None:
+        return _apply(batch, permutation, group, seed, inverse=False), permutation
+    channel = Channel.open(group)
+    chain = seed_chain(group)
+    # Bet that all ranks have our sample count and seed: small data can then ride with the header.
+    with preparing(channel, "shuffle"):
+        samples = Samples(batch, "batch")
+        proposal = chain.propose() if seed is None else derive_seed(operator.index(seed))
+        permutation = draw_permutation(proposal, [samples.count] * channel.size, group)
+        exchange = _Exchange(channel, "shuffle", samples, permutation)
+    agreed = exchange.agree(proposal, "new")
+    sizes, seeds, *_ = zip(*agreed.numbers, strict=True)
+    if len(set(sizes)) > 1 or len(set(seeds)) > 1:
+        permutation = draw_permutation(seeds[0], sizes, group)
+        with preparing(channel, "shuffle"):
+            exchange = _Exchange(channel, "shuffle", samples, permutation)
+        agreed = exchange.agree(seeds[0], "new")
+    if seed is None:
+        chain.last = seeds[0]
+    return exchange.finish(agreed), permutation
+
+
+def unshuffle(outputs: Any, permutation: Permutation) -> Any:
+    """Send each row of `outputs` back to the rank and place that its sample came from. Differentiable.
+
+    Args:
+        outputs: Anything that `shuffle` takes, with an entry for each shuffled sample.
+        permutation: What `shuffle` returned.
+    """
+    return _apply(outputs, permutation, None, None, inverse=True)
+
+
+def _apply(data: Any, permutation: Permutation, group: Group, seed: int | None, inverse: bool) -> Any:
+    call, root = ("unshuffle", "outputs") if inverse else ("shuffle", "batch")
+    channel = Channel.open(group or getattr(permutation, "group", None))
+    with preparing(channel, call):
+        if not isinstance(permutation, Permutation):
+            raise TypeError(f"`permutation` is a {type(permutation).__name__}. Pass the one that `shuffle` returned.")
+        if seed is not None:
+            raise ValueError("both `permutation` and `seed` are given. Leave one out.")
+        samples = Samples(data, root)
+        sizes, indices = permutation.sizes, permutation.indices.numpy()
+        if len(sizes) != channel.size or sizes[channel.me] != samples.count:
+            raise ValueError(
+                f"{root} has {samples.count} samples, but the permutation is for ranks with {list(sizes)}. "
+                "Use it on the group that drew it, with one entry for each sample."
+            )
+        if not np.array_equal(np.sort(indices), np.arange(sum(sizes))):
+            raise ValueError(f"`permutation.indices` must hold each number below {sum(sizes)} once.")
+        exchange = _Exchange(channel, call, samples, permutation, inverse)
+    return exchange.finish(exchange.agree(0, f"number {zlib.crc32(np.append(indices, sizes).data):08x}"))
+
+
+class _Exchange:
+    """One application of a permutation. Objects and small tensors ride with the header; the rest follows it."""
+
+    def __init__(
+        self, channel: Channel, call: str, samples: Samples, permutation: Permutation, inverse: bool = False
+    ) -> None:
+        self._channel, self._call, self._samples = channel, call, samples
+        self._most_samples = max(permutation.sizes)
+        route = Route.of(permutation, channel.me)
+        self._route = route.reversed() if inverse else route
+        self._parcels = [[parcel] for parcel in self._pack()]
+
+    def agree(self, seed: int, permutation_name: str) -> Agreement:
+        facts = self._samples.facts()
+        facts["the permutation"] = Fact(permutation_name)
+        flags = [flags_of(tensor, torch.is_grad_enabled()) for tensor in self._samples.tensors.values()]
+        return agree(self._channel, self._call, facts, [self._samples.count, seed, *flags], self._parcels)
+
+    def finish(self, agreed: Agreement) -> Any:
+        samples, channel = self._samples, self._channel
+        arrived = [pickle.loads(parcel) for parcel in agreed.parcels]
+        flags = dict(zip(samples.tensors, list(zip(*agreed.numbers, strict=True))[2:], strict=True))
+        objects: dict[str, list[Any]] = {}
+        inputs: dict[str, Tensor] = {}
+        results: dict[str, Tensor] = {}
+        moves: dict[str, Move] = {}
+        for path, leaf in samples.leaves.items():
+            route = self._route
+            objects[path] = [] if leaf.objects is None else self._unpack_objects(path, arrived)
+            if leaf.ragged:
+                route = Route(route.out.spread(leaf.objects or []), route.into.spread(objects[path]))
+            for name, tensor in leaf.tensors.items():
+                fact = agreed.facts[name]
+                inputs[name] = tensor.reshape(0, *fact.row_shape).to(fact.dtype) if tensor.shape == (0,) else tensor
+                moves[name] = Move(route, channel.device_for(tensor, any(flag & ON_GPU for flag in flags[name])))
+                if not leaf.ragged and self._is_small(inputs[name]):
+                    results[name] = self._unpack_rows(name, inputs[name], arrived)
+
+        large = [name for name in inputs if name not in results]
+        moved = move_rows(channel, [moves[name] for name in large], [inputs[name] for name in large])
+        results.update(zip(large, moved, strict=True))
+
+        tracked = [name for name in inputs if any(flag & NEEDS_GRADIENT for flag in flags[name])]
+        send_back = partial(
+            move_rows, channel, [Move(moves[name].route.reversed(), moves[name].wire) for name in tracked]
+        )
+        attached = with_gradients([inputs[name] for name in tracked], [results[name] for name in tracked], send_back)
+        results.update(zip(tracked, attached, strict=True))
+
+        rebuilt = {
+            path: leaf.rebuild(objects[path], [results[name] for name in leaf.tensors])
+            for path, leaf in samples.leaves.items()
+        }
+        return samples.tree.rebuild({**samples.tree.leaves, **rebuilt})
+
+    def _is_small(self, tensor: Tensor) -> bool:
+        return 0 < self._most_samples * tensor.shape[1:].numel() * tensor.element_size() <= self._channel.inline_limit
+
+    def _pack(self) -> list[bytes]:
+        out = self._route.out
+        parcels: list[dict[str, bytes]] = [{} for _ in range(self._channel.size)]
+        for path, leaf in self._samples.leaves.items():
+            if leaf.objects is not None:
+                for place, parcel in enumerate(parcels):
+                    entries = [leaf.objects[row] for row in out.of(place)]
+                    parcel[path] = bytes(pickled(entries, path, refuse_gradients=torch.is_grad_enabled()))
+            elif leaf.count and self._is_small(leaf.tensors[path]):
+                rows = np.asarray(host_bytes(leaf.tensors[path])).reshape(leaf.count, -1)
+                for place, parcel in enumerate(parcels):
+                    parcel[path] = rows[out.of(place)].tobytes()
+        return [pickle.dumps(parcel) for parcel in parcels]
+
+    def _unpack_objects(self, path: str, arrived: list[dict[str, bytes]]) -> list[Any]:
+        entries = [entry for parcel in arrived for entry in pickle.loads(parcel[path])]
+        return [entries[arrival] for arrival in self._route.into.order.argsort()]
+
+    def _unpack_rows(self, path: str, like: Tensor, arrived: list[dict[str, bytes]]) -> Tensor:
+        result = torch.empty(like.shape, dtype=like.dtype, device=CPU)
+        if count := len(result):
+            rows = np.frombuffer(b"".join(parcel.get(path, b"") for parcel in arrived), np.uint8).reshape(count, -1)
+            np.asarray(host_bytes(result)).reshape(count, -1)[self._route.into.order] = rows
+        return result.to(like.device)

@@ -1,0 +1,173 @@
+"""Find the samples in a collated batch, and describe each kind of leaf as rows that a shuffle can move."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_distplug.collectives.agreement import Fact
+from lightning_distplug.collectives.packing import as_dense_tensor, is_numeric_array
+from lightning_distplug.collectives.tree import Tree, open_container
+from lightning_distplug.collectives.voxels import Voxels
+
+
+class Leaf:
+    """One entry a sample in `objects`, one row a sample in each of `tensors`, or both.
+
+    If `ragged`, `objects` are the samples' lengths, and the tensors hold their points end to end.
+    """
+
+    kind: str
+    count: int
+    objects: list[Any] | None = None
+    ragged = False
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.tensors: dict[str, Tensor] = {}
+
+    def rebuild(self, objects: list[Any], tensors: list[Tensor]) -> Any:
+        raise NotImplementedError
+
+
+class _Dense(Leaf):
+    def __init__(self, path: str, value: Any) -> None:
+        super().__init__(value)
+        self.kind = "a tensor" if isinstance(value, Tensor) else "an array"
+        self.tensors[path] = as_dense_tensor(value, path)
+        self.count = value.shape[0]
+
+    def rebuild(self, objects: list[Any], tensors: list[Tensor]) -> Any:
+        if not isinstance(self.value, Tensor):
+            return tensors[0].numpy()
+        if not self.value.is_contiguous() and self.value.is_contiguous(memory_format=torch.channels_last):
+            return tensors[0].contiguous(memory_format=torch.channels_last)
+        return tensors[0]
+
+
+class _Objects(Leaf):
+    kind = "a list of samples"
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self.objects, self.count = list(value), len(value)
+
+    def rebuild(self, objects: list[Any], tensors: list[Tensor]) -> Any:
+        if isinstance(self.value, np.ndarray):
+            return np.array(objects, dtype=object if self.value.dtype == object else None)
+        return type(self.value)(objects)
+
+
+class _Jagged(Leaf):
+    kind, ragged = "a jagged tensor", True
+
+    def __init__(self, path: str, value: Any) -> None:
+        super().__init__(value)
+        if isinstance(value.shape[1], int):
+            raise ValueError(f"{path} is jagged in a later dimension. Transpose it so that dimension 1 is.")
+        if value.lengths() is None:
+            offsets = value.offsets().tolist()
+            self.objects, points = np.diff(offsets).tolist(), value.values()[offsets[0] : offsets[-1]]
+        else:  # a narrowed view, with gaps between its samples
+            self.objects, points = value.lengths().tolist(), torch.cat(value.unbind())
+        self.tensors[f"{path}.values()"], self.count = points, value.shape[0]
+
+    def rebuild(self, objects: list[Any], tensors: list[Tensor]) -> Any:
+        offsets = torch.tensor(np.cumsum([0, *objects]), device=tensors[0].device)
+        shortest, longest = min(objects, default=0), max(objects, default=0)
+        return torch.nested.nested_tensor_from_jagged(tensors[0], offsets, min_seqlen=shortest, max_seqlen=longest)
+
+
+class _Sparse(Leaf):
+    ragged = True
+
+    def __init__(self, path: str, value: Voxels) -> None:
+        super().__init__(value)
+        coords, features, column = value.coords, value.features, value.batch_column
+        if (
+            coords.ndim != 2
+            or not -coords.shape[1] <= column < coords.shape[1]
+            or features.shape[:1] != coords.shape[:1]
+        ):
+            raise ValueError(
+                f"{path} has coords of shape {tuple(coords.shape)}, features of shape {tuple(features.shape)} and "
+                f"batch_column={column}. Give both a row for each point, and name a column of the coords."
+            )
+        samples = coords[:, column].detach().cpu()
+        if ((samples < 0) | (samples.long() >= value.batch_size) | (samples != samples.long())).any():
+            raise ValueError(
+                f"{path}.coords[:, {column}] must hold whole sample numbers below batch_size={value.batch_size}. "
+                "Check `batch_column` and `batch_size`."
+            )
+        if (samples[1:] < samples[:-1]).any():
+            order = samples.argsort(stable=True)
+            coords, features = coords[order], features[order]
+        self.kind, self.count = f"Voxels with batch_column={column % coords.shape[1]}", value.batch_size
+        self.objects = samples.long().bincount(minlength=value.batch_size).tolist()
+        self.tensors = {f"{path}.coords": coords, f"{path}.features": features}
+
+    def rebuild(self, objects: list[Any], tensors: list[Tensor]) -> Any:
+        coords, features = tensors
+        coords = coords.clone() if coords.requires_grad else coords
+        coords[:, self.value.batch_column] = torch.from_numpy(np.repeat(np.arange(self.count), objects)).to(coords)
+        return Voxels(coords, features, self.count, self.value.batch_column)
+
+
+def _may_hold_samples(node: Any) -> bool:
+    if isinstance(node, (Tensor, np.ndarray, Voxels, list, tuple)):
+        return True
+    opened = open_container(node)
+    return opened is not None and any(_may_hold_samples(child) for _, child in opened[1])
+
+
+def _is_leaf(node: Any) -> bool:
+    if type(node) in (list, tuple):
+        return not any(map(_may_hold_samples, node))
+    return isinstance(node, (Tensor, Voxels))
+
+
+def _make_leaf(path: str, value: Any) -> Leaf | None:
+    """Return `None` for a value that belongs to no sample, such as a flag or a temperature."""
+    if isinstance(value, Voxels):
+        return _Sparse(path, value)
+    if isinstance(value, Tensor) and value.layout == torch.jagged:
+        return _Jagged(path, value)
+    if isinstance(value, (Tensor, np.ndarray)):
+        if value.ndim == 0:
+            return None
+        return _Dense(path, value) if isinstance(value, Tensor) or is_numeric_array(value) else _Objects(value)
+    # Collating turns numbers into tensors, so a tuple of them is an option such as a size.
+    if isinstance(value, tuple) and value and all(item is None or isinstance(item, numbers.Number) for item in value):
+        return None
+    return _Objects(value) if isinstance(value, (list, tuple)) else None
+
+
+class Samples:
+    """The per-sample leaves of a batch, by path and in an order that all ranks share."""
+
+    def __init__(self, batch: Any, root: str) -> None:
+        self.tree = Tree(batch, root, _is_leaf)
+        made = {path: _make_leaf(path, value) for path, value in self.tree.leaves.items()}
+        self.leaves = {path: leaf for path in sorted(made) if (leaf := made[path]) is not None}
+        if not self.leaves:
+            raise ValueError(f"{root} holds no samples. Pass a tensor whose first dimension is the batch.")
+        first, self.count = next(((path, leaf.count) for path, leaf in self.leaves.items() if leaf.count), (root, 0))
+        for path, leaf in list(self.leaves.items()):
+            if leaf.count != self.count and not leaf.count and isinstance(leaf, _Objects):
+                del self.leaves[path]  # beside samples, an empty list is an empty container
+            elif leaf.count != self.count:
+                raise ValueError(
+                    f"{first} has {self.count} samples but {path} has {leaf.count}. "
+                    "Give every tensor and list one entry for each sample, along its first dimension."
+                )
+        self.tensors = {path: tensor for leaf in self.leaves.values() for path, tensor in leaf.tensors.items()}
+
+    def facts(self) -> dict[str, Fact]:
+        facts = dict.fromkeys(self.tree.leaves, Fact("one value for the whole batch"))
+        facts.update((path, Fact(kind)) for path, kind in self.tree.kinds.items())
+        for path, leaf in self.leaves.items():
+            facts[path] = Fact(leaf.kind)
+            facts.update((name, Fact.of_tensor(tensor, leaf.kind)) for name, tensor in leaf.tensors.items())
+        return facts
