@@ -1,0 +1,156 @@
+"""Lightning's evaluation and prediction loops, reporting to an observer at the points where ranks must agree."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Protocol, TypeVar
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.loops import _EvaluationLoop, _PredictionLoop
+from lightning.pytorch.trainer.states import RunningStage
+
+from lightning_distplug._lightning.replacing import replaced
+from lightning_distplug._lightning.results import LocalResults
+
+
+class Observer(Protocol):
+    def prepare_loader(self, loader: Any, as_on_one_device: Callable[[Any], Any]) -> Any: ...
+    def on_loaders_prepared(self) -> None: ...
+    def before_iterating(self) -> None: ...
+    def running(self) -> AbstractContextManager[None]: ...
+    def before_steps(self) -> None: ...
+    def step(self, batch: Any, loader_index: int) -> AbstractContextManager[None]: ...
+    def after_steps(self) -> None: ...
+    def after_epoch_end_hooks(self) -> None: ...
+
+
+_Observer = TypeVar("_Observer", bound=Observer)
+
+
+class ObservedLoop:
+    """What the two loops share. It stands before Lightning's class, whose methods `super()` reaches."""
+
+    observer: Observer
+    trainer: pl.Trainer
+    _combined_loader: Any
+    batch_counts: list[int | float]  # after limits; Lightning iterates no further
+    stage: RunningStage
+    results: LocalResults | None
+
+    @property
+    def is_sequential(self) -> bool:
+        return self.combination == "sequential"
+
+    @property
+    def combination(self) -> str:
+        return self._combined_loader._mode
+
+    @property
+    def limit(self) -> int | float:
+        return getattr(self.trainer, f"limit_{self.stage.dataloader_prefix}_batches")
+
+    def setup_data(self) -> None:
+        connector, prepared = self.trainer._data_connector, []
+        stock = connector._prepare_dataloader
+
+        def prepare(dataloader: Any, shuffle: bool, mode: RunningStage) -> Any:
+            def as_on_one_device(loader: Any) -> Any:
+                with replaced(self.trainer._accelerator_connector, "use_distributed_sampler", False):
+                    return stock(loader, shuffle, mode)
+
+            if mode == RunningStage.TRAINING:  # a loader hook may ask for `estimated_stepping_batches`
+                return stock(dataloader, shuffle, mode)
+            prepared.append(dataloader)
+            return self.observer.prepare_loader(dataloader, as_on_one_device)
+
+        with (
+            replaced(connector, "_prepare_dataloader", prepare),
+            replaced(self.trainer.lightning_module, "allow_zero_length_dataloader_with_multiple_devices", True),
+        ):
+            super().setup_data()  # type: ignore[misc]
+        if prepared:
+            self.observer.on_loaders_prepared()
+
+    def run(self) -> Any:
+        with self.observer.running():
+            return super().run()  # type: ignore[misc]
+
+    def reset(self) -> None:
+        self.observer.before_iterating()
+        super().reset()  # type: ignore[misc]
+
+    def on_run_start(self) -> None:
+        super().on_run_start()  # type: ignore[misc]
+        self.observer.before_steps()
+
+    def on_run_end(self) -> Any:
+        self.observer.after_steps()
+        return super().on_run_end()  # type: ignore[misc]
+
+
+class ObservedEvaluationLoop(ObservedLoop, _EvaluationLoop):
+    @property
+    def batch_counts(self) -> list[int | float]:  # type: ignore[override]
+        return self._max_batches
+
+    @property
+    def stage(self) -> RunningStage:  # type: ignore[override]
+        return self._stage
+
+    @property
+    def results(self) -> LocalResults:  # type: ignore[override]
+        assert isinstance(self._results, LocalResults)
+        return self._results
+
+    def logger_step(self, index: int) -> int:
+        return self._seen_batches_per_dataloader[index]
+
+    def log_step_values(self, values: dict[str, float], step: int) -> None:
+        self.trainer._logger_connector.log_metrics({name: torch.tensor(each) for name, each in values.items()}, step)
+
+    def select_loader(self, index: int) -> None:
+        """Point the results at a loader, as its first batch would have."""
+        self.results.dataloader_idx = index if self.is_sequential and self.num_dataloaders > 1 else None
+
+    def close_loader(self, index: int, unused_steps: int) -> None:
+        """Store the epoch values of a loader, which another rank ran for `unused_steps` more steps."""
+        if not self.trainer.sanity_checking:
+            self._seen_batches_per_dataloader[index] += unused_steps
+        super()._store_dataloader_outputs()
+
+    def _store_dataloader_outputs(self) -> None:
+        """Lightning calls this when the loader changes, which a rank without batches never sees."""
+
+    def _evaluation_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
+        with self.observer.step(batch, dataloader_idx):
+            super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
+
+    def _on_evaluation_epoch_end(self) -> None:
+        super()._on_evaluation_epoch_end()
+        self.observer.after_epoch_end_hooks()
+
+
+class ObservedPredictionLoop(ObservedLoop, _PredictionLoop):
+    stage = RunningStage.PREDICTING
+    results = None
+
+    @property
+    def batch_counts(self) -> list[int | float]:  # type: ignore[override]
+        return self.max_batches
+
+    def _predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
+        with self.observer.step(batch, dataloader_idx):
+            super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
+
+
+@contextmanager
+def observing(trainer: pl.Trainer, make_observer: Callable[[ObservedLoop], _Observer]) -> Iterator[_Observer]:
+    """Observe the loop that evaluates in this run of the trainer. It stays the same object, with its progress."""
+    loop: Any = trainer.predict_loop if trainer.predicting else trainer._evaluation_loop
+    with ExitStack() as stack:
+        stack.callback(setattr, loop, "__class__", type(loop))
+        loop.__class__ = ObservedPredictionLoop if trainer.predicting else ObservedEvaluationLoop
+        if not trainer.predicting:
+            stack.enter_context(replaced(loop, "_results", LocalResults()))
+        stack.enter_context(replaced(loop, "observer", make_observer(loop)))
+        yield loop.observer

@@ -1,0 +1,92 @@
+"""Sync torchmetrics' states over our transport, so that uneven and empty ranks give one device's result."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+from torchmetrics.utilities.data import dim_zero_cat, dim_zero_mean
+from torchmetrics.utilities.distributed import gather_all_tensors
+
+from lightning_distplug._lightning.replacing import replaced
+from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.gather import gather_over
+
+RowTypes = dict[tuple[str, str], tuple[torch.dtype, torch.Size]]
+
+
+def exact_metrics() -> AbstractContextManager[None]:
+    """Replace the sync of all metrics, which reaches those in callbacks and plain containers too."""
+    stock = Metric._sync_dist
+
+    def sync(metric: Metric, dist_sync_fn: Callable[..., Any] = gather_all_tensors, process_group: Any = None) -> None:
+        if dist_sync_fn is gather_all_tensors:
+            _sync_states(metric, Channel.open(process_group or metric.process_group))
+        else:
+            stock(metric, dist_sync_fn, process_group)
+
+    return replaced(Metric, "_sync_dist", sync)
+
+
+def forget_results(module: nn.Module) -> None:
+    """Drop the metrics' cached results: a rank that had one would skip a sync that the others start."""
+    for metric in module.modules():
+        if isinstance(metric, Metric):
+            metric._computed = None
+
+
+def _sync_states(metric: Metric, channel: Channel) -> None:
+    local = {name: _packed(metric, name) for name in metric._reductions}
+    gathered = gather_over(channel, (metric.update_count, local), concat=False, call=type(metric).__name__)
+    gathered[channel.me] = (metric.update_count, local)  # keeps our own part in the autograd graph
+    # A state that was never updated is only its default, which can have another shape, and would skew a mean.
+    updated = [(count, states) for count, states in gathered if count] or [(1, states) for _, states in gathered]
+    for name, reduction in metric._reductions.items():
+        parts = [states[name] for _, states in updated]
+        merged: Any
+        if reduction is dim_zero_cat:
+            merged = torch.cat(parts)
+        elif isinstance(getattr(metric, name), list):
+            merged = list(itertools.chain.from_iterable(parts))
+            merged = reduction(merged) if callable(reduction) and merged else merged
+        elif reduction is dim_zero_mean:
+            merged = sum(count * states[name][0] for count, states in updated) / sum(count for count, _ in updated)
+        else:
+            merged = torch.stack([state for (state,) in parts])
+            merged = reduction(merged) if callable(reduction) else merged
+        setattr(metric, name, merged)
+
+
+def _packed(metric: Metric, name: str) -> Any:
+    """Return a state that is concatenated as one tensor, and any other as a list of rows of any shape."""
+    state = getattr(metric, name)
+    if metric._reductions[name] is not dim_zero_cat:
+        return state if isinstance(state, list) else [state]
+    if isinstance(state, list) and not state:
+        return torch.empty(0, device=metric.device)
+    return dim_zero_cat(state)
+
+
+def row_types(module: nn.Module) -> RowTypes:
+    """Describe the rows in the concatenated list states of the module's metrics."""
+    return {key: (state[0].dtype, state[0].shape[1:]) for key, _, state in _cat_states(module) if state}
+
+
+def type_empty_states(module: nn.Module, known: Iterable[RowTypes]) -> None:
+    """Give an empty list state a tensor of no rows, so that torchmetrics' own sync works after the run too."""
+    types: Mapping[tuple[str, str], Any] = {key: value for each in known for key, value in each.items()}
+    for key, metric, state in _cat_states(module):
+        if not state and key in types:
+            dtype, shape = types[key]
+            state.append(torch.empty(0, *shape, dtype=dtype, device="cpu" if metric.compute_on_cpu else metric.device))
+
+
+def _cat_states(module: nn.Module) -> Iterator[tuple[tuple[str, str], Metric, list[Tensor]]]:
+    for path, metric in module.named_modules():
+        if isinstance(metric, Metric):
+            for name, reduction in metric._reductions.items():
+                if reduction is dim_zero_cat and isinstance(state := getattr(metric, name), list):
+                    yield (path, name), metric, state

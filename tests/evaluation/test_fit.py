@@ -1,0 +1,90 @@
+"""Validation inside fit."""
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from torch import nn
+from torch.utils.data import DataLoader
+
+import lightning_distplug as dp
+from tests.evaluation.scoring import Stream, loader, make_trainer
+from tests.ranks import run_ranks
+
+
+class Regressor(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(1, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+        self.sanity_steps, self.history = 0, []
+
+    def training_step(self, batch):
+        return (self.net(batch["score"][:, None])[:, 0] - batch["label"]).square().mean()
+
+    def validation_step(self, batch):
+        self.sanity_steps += self.trainer.sanity_checking
+        self.log("loss", self.training_step(batch), sync_dist=True, prog_bar=True)
+
+    def on_validation_end(self):
+        rate = self.trainer.optimizers[0].param_groups[0]["lr"] if self.trainer.optimizers else None
+        self.history.append((self.trainer.callback_metrics["loss"].item(), rate))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.05)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "loss"}}
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "strategy_options"),
+    [
+        (loader(29), {"enable_progress_bar": True}, {}),
+        (loader(2), {"val_check_interval": 0.5}, {"broadcast_buffers": False}),
+        (DataLoader(Stream(0, 7, 2), 2), {}, {}),
+    ],
+)
+def test_stored_scores_equal_one_device_and_all_ranks_decide_alike(tmp_path, data, options, strategy_options):
+    def fit():
+        checkpoints = ModelCheckpoint(tmp_path, monitor="loss", save_top_k=-1)
+        callbacks = [checkpoints, EarlyStopping("loss", min_delta=10, patience=4)]
+        strategy, model = dp.DistPlugStrategy(**strategy_options), Regressor()
+        trainer = make_trainer(strategy, callbacks=callbacks, enable_checkpointing=True, max_epochs=9, **options)
+        trainer.fit(model, loader(48), data)
+        scores = {path: score.item() for path, score in checkpoints.best_k_models.items()}
+        return scores, model.history, model.net[1].running_mean.tolist()
+
+    (scores, history, own_mean), *others = run_ranks(3, fit)
+    assert [other[:2] for other in others] == [(scores, history)] * 2
+    assert len(scores) == 5
+    assert history[-1][1] < history[0][1]
+    assert (others[0][2] != own_mean) == bool(strategy_options)
+    for path, score in scores.items():
+        (oracle,) = make_trainer().validate(Regressor.load_from_checkpoint(path), data, verbose=False)
+        assert score == pytest.approx(oracle["loss"], abs=1e-5)
+
+
+def test_training_and_the_sanity_check_are_as_under_stock_ddp():
+    def fit(strategy):
+        model = Regressor()
+        make_trainer(strategy, max_epochs=2).fit(model, loader(48, shuffle=True), loader(48))
+        return model.sanity_steps, [parameter.tolist() for parameter in model.parameters()]
+
+    for ours, stock in run_ranks(2, lambda: (fit("distplug"), fit("ddp"))):
+        assert ours == stock
+        assert ours[0] == 2
+
+
+@pytest.mark.parametrize("interval", [1.0, 0.5])
+def test_resuming_goes_on_with_the_same_scores(tmp_path, interval):
+    def fit(checkpoint=None):
+        model = Regressor()
+        # Lightning saves before a plateau scheduler's step, and so loses it.
+        model.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), 0.05)
+        checkpoints = ModelCheckpoint(tmp_path, "{epoch}-{step}", monitor="loss", save_top_k=-1)
+        options = {"callbacks": [checkpoints], "enable_checkpointing": True, "val_check_interval": interval}
+        make_trainer(max_epochs=3, **options).fit(model, loader(48), loader(29), ckpt_path=checkpoint)
+        return model.history
+
+    whole, resumed = run_ranks(3, lambda: (fit(), fit(tmp_path / "epoch=0-step=4.ckpt")))[2]
+    assert resumed[-2:] == whole[-2:]
