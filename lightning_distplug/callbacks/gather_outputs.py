@@ -1,0 +1,175 @@
+"""Collect what the evaluation steps return, from all ranks."""
+
+import math
+import numbers
+import traceback
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_distplug._lightning.loaders import pads
+from lightning_distplug._lightning.replacing import replaced
+from lightning_distplug._lightning.trainer_state import active_loaders, runs_in_child
+from lightning_distplug.callbacks.handover import Handover
+from lightning_distplug.collectives.agreement import share
+from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.destination import parse_destination
+from lightning_distplug.evaluation.outputs import Outputs
+from lightning_distplug.evaluation.sample_order import Recorder, recorded, recorder_of
+
+_STAGES = ("validate", "test", "predict")
+
+
+class GatherOutputs(pl.Callback):
+    """Gather what `validation_step`, `test_step` and `predict_step` return: each sample once, in dataset order.
+
+    If the module has `on_outputs_gathered(outputs, stage, dataloader_idx)`, it is called on each rank that holds the
+    data, before the module's own epoch-end hook. A dict of numbers that it returns is logged on every rank.
+
+    Args:
+        stages: Any of "validate" (which covers validation inside fit), "test" and "predict".
+        dst: Where the outputs go: a device on every rank ("cpu"), or one rank's ("rank:0/cpu").
+    """
+
+    def __init__(self, stages: Sequence[str] | str = _STAGES, dst: str | int = "cpu") -> None:
+        names = stages.split(",") if isinstance(stages, str) else stages
+        self.stages = tuple(str(name).strip().lower() for name in names)
+        if not self.stages or not set(self.stages) <= set(_STAGES):
+            raise ValueError(f"stages={stages!r} is not valid. Name one or more of {', '.join(map(repr, _STAGES))}.")
+        self.dst = dst
+        self._rank = parse_destination(dst).rank
+        self._outputs: list[Any] = []
+        self._collecting: list[tuple[Outputs, Recorder | None]] = []
+        self._handover = Handover()
+        self._until_teardown = ExitStack()
+
+    @property
+    def outputs(self) -> list[Any]:
+        """The last run's outputs, one entry for each dataloader. An entry is `None` on ranks outside `dst`."""
+        self._outputs = self._handover.collect(self._outputs)
+        return self._outputs
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if self._rank is not None and self._rank >= trainer.world_size:
+            raise ValueError(f"dst={self.dst!r} names no rank: there are {trainer.world_size}. Name a lower one.")
+        if _stage(trainer) in self.stages:
+            process = trainer.strategy.process_dataloader
+
+            def record(loader: object) -> object:
+                return process(loader if trainer.training else recorded(loader))
+
+            self._until_teardown.enter_context(replaced(trainer.strategy, "process_dataloader", record))
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._until_teardown.close()
+        holds_for_host = trainer.local_rank == 0 if self._rank is None else trainer.global_rank == self._rank
+        if runs_in_child(trainer) and holds_for_host and _stage(trainer) in self.stages:
+            self._handover.leave(self._outputs)
+
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        self._until_teardown.close()
+        self._collecting = []
+
+    def on_sanity_check_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if _stage(trainer) in self.stages:
+            self._outputs = []
+
+    def _start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if _stage(trainer) not in self.stages:
+            return
+        loaders, sequential = active_loaders(trainer)
+        recorders = [recorder_of(loader) for loader in loaders]
+        if not sequential:  # one step has a batch of each loader
+            if trainer.world_size > 1 and any(each is not None and pads(each.sampler) for each in recorders):
+                rank_zero_warn(
+                    "GatherOutputs cannot take repeated samples out of, or sort, a CombinedLoader that is not "
+                    'sequential. Use strategy="distplug", which repeats none.'
+                )
+            recorders = [None]
+        self._outputs = []
+        self._collecting = [(Outputs(each is not None and each.spans_ranks), each) for each in recorders]
+
+    def _add(
+        self,
+        trainer: pl.Trainer,
+        pl_module: pl.LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._collecting:
+            collected, recorder = self._collecting[dataloader_idx]
+            collected.add(outputs, None if recorder is None else recorder.origin(batch_idx))
+
+    def _finish(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if not self._collecting:
+            return
+        channel, collecting, self._collecting = Channel.open(), self._collecting, []
+        holds = self._rank in (None, trainer.global_rank)
+        joined = [collected.join(channel, self.dst) for collected, _ in collecting]
+        self._outputs = joined if holds else [None] * len(joined)
+        if hasattr(pl_module, "on_outputs_gathered") and not trainer.sanity_checking:
+            _log(trainer, self._call_hook(trainer, holds))
+
+    on_validation_start = on_test_start = on_predict_start = _start
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _add
+    on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _finish
+
+    def _call_hook(self, trainer: pl.Trainer, holds: bool) -> dict[str, float]:
+        """Return the numbers of the first rank that ran the hook, or raise on every rank if it failed on any."""
+        hook: Any = trainer.lightning_module.on_outputs_gathered
+        error, returned = None, []
+        try:
+            if holds:
+                returned = [_numbers(hook(each, _stage(trainer), index)) for index, each in enumerate(self._outputs)]
+        except Exception as caught:
+            error = caught
+        reason = None if error is None else "".join(traceback.format_exception_only(error)).strip()
+        # The hook may have made calls of its own, so the ranks meet anew.
+        reports = share(Channel.open(), "GatherOutputs", (reason, returned))
+        if error is not None:
+            raise error
+        for rank, (reason, _) in enumerate(reports):
+            if reason is not None:
+                raise RuntimeError(f"`on_outputs_gathered` failed on rank {rank}: {reason}")
+        by_loader = reports[self._rank or 0][1]
+        uses = Counter(name for values in by_loader for name in values)
+        return {
+            name if uses[name] == 1 else f"{name}/dataloader_idx_{index}": value
+            for index, values in enumerate(by_loader)
+            for name, value in values.items()
+        }
+
+
+def _stage(trainer: pl.Trainer) -> str:
+    assert trainer.state.fn is not None
+    return "validate" if trainer.state.fn == "fit" else trainer.state.fn.value
+
+
+def _numbers(returned: Any) -> dict[str, float]:
+    if returned is None:
+        return {}
+    if not isinstance(returned, Mapping):
+        raise TypeError(
+            f"`on_outputs_gathered` returned a {type(returned).__name__}. Return a dict of numbers or None."
+        )
+    for name, value in returned.items():
+        if not (isinstance(value, numbers.Real) or (hasattr(value, "shape") and math.prod(value.shape) == 1)):
+            raise TypeError(f"`on_outputs_gathered` returned {name!r}, which is not one number and cannot be logged.")
+    return {name: float(value.item() if hasattr(value, "item") else value) for name, value in returned.items()}
+
+
+def _log(trainer: pl.Trainer, values: Mapping[str, float]) -> None:
+    if not trainer.predicting:
+        # All ranks hold the same numbers, and their maximum is free of rounding.
+        trainer.lightning_module.log_dict(values, sync_dist=True, reduce_fx="max", add_dataloader_idx=False)
+    elif values:  # Lightning has no `self.log` in predict
+        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items()})
+        for logger in trainer.loggers:
+            logger.log_metrics(dict(values), trainer.global_step)
