@@ -26,6 +26,7 @@ class Checkpointer:
         self.applied = applied
         self._roll = f"distplug/interrupted/{default_store().add(f'distplug/fits/{rank()}', 1)}"
         self._all_interrupted: bool | None = None
+        self._world_size = world_size()
 
     def before_weights(self) -> None:
         if self.fit._reducer is not None and self._together():
@@ -47,6 +48,8 @@ class Checkpointer:
             ranks = _collect(reducer.rank_state()) if self._together() else []
             saved["reducer"] = {"name": reducer.name, "kept": reducer.kept, "ranks": ranks}
         saved["shards_missing"] = "sharding" in self.applied and not self._together()
+        if (reducer is not None or "sharding" in self.applied) and not self._together():
+            warnings.warn("The other ranks are not saving, so this checkpoint lacks their state.", stacklevel=1)
         checkpoint[KEY] = saved
 
     def restore(self, checkpoint: Mapping[str, Any]) -> None:
@@ -57,7 +60,7 @@ class Checkpointer:
         if saved["applied"] != self.applied:
             notes.append(f"it was trained with optimizations {saved['applied']}, and this run has {self.applied}")
         if saved["shards_missing"]:
-            notes.append("rank 0 saved it alone after a failure, so the other shards' optimizer state was reset")
+            notes.append("rank 0 saved it without the other ranks, so the other shards' optimizer state was reset")
         if reducer is not None and (before is None or before["name"] != reducer.name):
             notes.append(f"{reducer.name} starts with its per-rank state reset")
         if before is not None:
@@ -65,7 +68,7 @@ class Checkpointer:
             if reducer is None or before["name"] != reducer.name:
                 notes.append(f"this run has no {before['name']}, {lost}")
             elif not before["ranks"]:
-                notes.append(f"rank 0 saved it alone after a failure, {lost}")
+                notes.append(f"rank 0 saved it without the other ranks, {lost}")
             elif len(before["ranks"]) != world_size():
                 notes.append(f"the rank count was {len(before['ranks'])} and is now {world_size()}, {lost}")
             else:
@@ -75,7 +78,9 @@ class Checkpointer:
 
     def _together(self) -> bool:
         """Tell whether every rank is saving. After an exception, the others may be deep in another collective."""
-        if not self.fit.trainer.interrupted:
+        if world_size() != self._world_size:
+            return False  # the process group has been destroyed since the fit
+        if not self.fit.trainer.interrupted or self._world_size == 1:
             return True
         if self._all_interrupted is None:
             self._all_interrupted = self._roll_call()

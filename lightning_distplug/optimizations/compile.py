@@ -14,7 +14,6 @@ from lightning_distplug.optimizations.recompute import RecomputedForward
 from lightning_distplug.optimizations.submodules import (
     Forward,
     WarnIfIdle,
-    around_shuffles,
     callable_parts,
     freeze_selectors,
     has_parameters,
@@ -52,9 +51,8 @@ class Compile(Optimization):
             chosen = [part for child in fit.module.children() for part in callable_parts(child) if has_parameters(part)]
         else:
             chosen = select(fit.module, self.modules, self.name)
-        barred = around_shuffles(fit)
         compiled: list[_Compiled] = []
-        for module in dict.fromkeys(part for each in chosen for part in _traceable(each, barred)):
+        for module in dict.fromkeys(part for each in chosen for part in _traceable(each)):
             forward = module.forward
             if not isinstance(forward, RecomputedForward):
                 forward = _CompiledForward(module)
@@ -66,17 +64,15 @@ class Compile(Optimization):
         fit.add_callback(WarnIfIdle(self.name, compiled))
 
 
-def _traceable(module: nn.Module, barred: set[nn.Module]) -> Iterator[nn.Module]:
-    """Yield the largest parts with no recomputation or shuffle inside them. Those two stay outside the graphs."""
+def _traceable(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the largest parts with no recomputation inside them: it swaps buffers, which a graph cannot."""
     inside = (each for each in module.modules() if each is not module)
-    if module not in barred and not any(isinstance(each.forward, RecomputedForward) for each in inside):
+    if not any(isinstance(each.forward, RecomputedForward) for each in inside):
         yield module
         return
     for child in module.children():
         for part in filter(has_parameters, callable_parts(child)):
-            # A lone BatchNorm gains nothing, and BatchShuffle may be about to replace its forward.
-            if not isinstance(part, nn.modules.batchnorm._BatchNorm):
-                yield from _traceable(part, barred)
+            yield from _traceable(part)
 
 
 class _CompiledForward(Forward):

@@ -19,6 +19,7 @@ class LayerwiseOptimizer(Optimizer):
         super().__init__(base.param_groups, base.defaults)
         self.state = base.state
         self.options = options
+        vars(self).update({key: hooks.copy() for key, hooks in vars(base).items() if key.endswith("_hooks")})
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "options": self.options}

@@ -15,7 +15,6 @@ from lightning_distplug.optimizations.fit import Fit
 from lightning_distplug.optimizations.submodules import (
     Forward,
     WarnIfIdle,
-    around_shuffles,
     callable_parts,
     freeze_selectors,
     has_parameters,
@@ -40,16 +39,10 @@ class Recompute(Optimization):
         freeze_selectors(self)
 
     def apply(self, fit: Fit) -> None:
-        barred = around_shuffles(fit)
         if self.modules is None:
-            forwards = [RecomputedForward(each, _segments(each)) for each in _choose(fit.module, barred)]
+            forwards = [RecomputedForward(each, _segments(each)) for each in _choose(fit.module)]
         else:
             forwards = [RecomputedForward(each) for each in select(fit.module, self.modules, self.name)]
-        if any(each.module in barred for each in forwards):
-            raise ValueError(
-                "recompute: a chosen module contains the one that BatchShuffle shuffles, which would be shuffled "
-                "anew in the backward pass. Choose modules inside it or beside it."
-            )
         if not forwards:
             raise ValueError("recompute found no submodule with parameters. Name some with Recompute(modules=[...]).")
         for forward in forwards:
@@ -130,12 +123,12 @@ class _Snapshot:
                 setattr(module, name, value)
 
 
-def _choose(root: nn.Module, barred: set[nn.Module]) -> list[nn.Module]:
+def _choose(root: nn.Module) -> list[nn.Module]:
     def blocks(module: nn.Module, repeated: bool) -> list[nn.Module]:
         if _depth(module) < 2:
             return []  # a single layer stores little but its input
         stack = isinstance(module, nn.ModuleList | nn.ModuleDict) or _is_plain_sequence(module)
-        usable = module not in barred and callable_parts(module) == [module]
+        usable = callable_parts(module) == [module]
         if repeated and usable and not stack:
             return [module]
         inner = [block for child in module.children() for block in blocks(child, repeated=stack)]
@@ -145,7 +138,7 @@ def _choose(root: nn.Module, barred: set[nn.Module]) -> list[nn.Module]:
 
     chosen = [block for child in root.children() for block in blocks(child, repeated=False)]
     children = [part for child in root.children() for part in callable_parts(child)]
-    return list(dict.fromkeys(chosen or [each for each in children if has_parameters(each) and each not in barred]))
+    return list(dict.fromkeys(chosen or filter(has_parameters, children)))
 
 
 def _segments(module: nn.Module) -> list[nn.Sequential]:

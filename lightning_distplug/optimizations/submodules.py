@@ -69,15 +69,6 @@ def has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
-def around_shuffles(fit: Fit) -> set[nn.Module]:
-    """Return the modules that call a shuffled one. A shuffle talks to other ranks: it must run once, and eagerly."""
-    callbacks = getattr(fit.trainer, "callbacks", [])
-    # Callbacks are a layer above this one, so the class is known by name only.
-    names = [each.module for each in callbacks if "BatchShuffle" in (kind.__name__ for kind in type(each).__mro__)]
-    shuffled = {module for name, module in fit.module.named_modules(remove_duplicate=False) if name in names}
-    return {each for each in fit.module.modules() if not shuffled.isdisjoint(set(each.modules()) - {each})}
-
-
 class Forward:
     """Stands in for a module's `forward`. An object, because a copy of the module would share a closure."""
 

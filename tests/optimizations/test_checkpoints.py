@@ -211,6 +211,19 @@ def test_a_rank_that_fails_alone_writes_its_checkpoint_without_the_others(plan, 
         return text
 
     text = run_ranks(2, work)[0]
-    assert "saved it alone after a failure" in text
+    assert "saved it without the other ranks" in text
     assert ("other shards' optimizer state was reset" in text) == ("sharding" in plan)
     assert distance(torch.load(tmp_path / "failed.ckpt")["state_dict"], weights(Model())) > 0.01
+
+
+def test_saving_after_the_group_is_gone_says_what_is_missing():
+    def work():
+        trainer = trainer_for("sharding")
+        trainer.fit(Model())
+        dist.barrier()
+        dist.destroy_process_group()
+        with pytest.warns(UserWarning, match="lacks their state"):
+            trainer.save_checkpoint("saved.ckpt")
+        assert not trainer.is_global_zero or torch.load("saved.ckpt")[checkpoint.KEY]["shards_missing"]
+
+    run_ranks(2, work)

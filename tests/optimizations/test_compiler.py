@@ -175,3 +175,13 @@ def test_the_users_hook_conflicts_and_is_never_the_one_dropped(name):
         plan = OptimizedStrategy(optimizations=[name, "fp16_allreduce"], on_conflict="drop", **hook).plan
     assert plan.applied == ["fp16_allreduce"]
     assert "allreduce_hook" in str(plan)
+
+
+def test_other_flags_of_lightning():
+    with pytest.raises(ValueError, match="sharding conflicts with model_averaging_period"):
+        OptimizedStrategy(optimizations="sharding", model_averaging_period=4)
+    wrapped = {"ddp_comm_hook": default_hooks.allreduce_hook, "ddp_comm_wrapper": default_hooks.fp16_compress_wrapper}
+    with pytest.raises(ValueError, match="bf16_allreduce conflicts with ddp_comm_wrapper"):
+        OptimizedStrategy(optimizations="bf16_allreduce", **wrapped)
+    with pytest.warns(UserWarning, match="16 bits already"):
+        compile_plan("fp16_allreduce", flags={"half_weights": True})

@@ -8,7 +8,6 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.utils import counters
 
 from lightning_distplug.optimizations import Compile, Recompute
 from lightning_distplug.optimizations.recompute import _choose, _segments
@@ -148,7 +147,7 @@ class Encoder(nn.Module):
 )
 def test_which_modules_are_chosen(selectors, expected):
     model = Model(Encoder)
-    chosen = _choose(model, set()) if selectors is None else select(model, selectors, "recompute")
+    chosen = _choose(model) if selectors is None else select(model, selectors, "recompute")
     assert [name for name, module in model.named_modules() if module in chosen] == expected
 
 
@@ -243,7 +242,7 @@ def test_more_modules_than_dynamos_recompile_limit_and_a_bare_sequential_are_com
 def test_inductor_gives_stock_weights_and_buffers_with_dropout():
     def work():
         actual = fit(Model(noisy, dtype=torch.float32), ["compile"])
-        assert counters["stats"]["unique_graphs"] >= 1
+        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 1
         assert_same(actual, stock_fit(Model(noisy, dtype=torch.float32)), 1e-4)
         assert distance(actual, weights(Model(noisy, dtype=torch.float32))) > 0.01
 

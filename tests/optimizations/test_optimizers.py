@@ -234,3 +234,19 @@ def test_a_plateau_scheduler_and_the_rate_monitor_see_the_new_optimizer():
         assert list(monitor.lrs.values()) == [[0.05, 0.05, 0.025, 0.0125]]
 
     run_ranks(1, work)
+
+
+def test_the_users_step_hooks_still_run():
+    def work():
+        for names in ("lars", "sharding", "lars,sharding"):
+            calls = []
+
+            def hooked(parameters, calls=calls):
+                optimizer = sgd(parameters)
+                optimizer.register_step_post_hook(lambda *_: calls.append(1))
+                return optimizer
+
+            fit(Model(optimizer=hooked), names, max_steps=3)
+            assert len(calls) == 3, names
+
+    run_ranks(1, work)

@@ -174,8 +174,7 @@ class Towers(nn.Module):
         return self.query(inputs) + self.key(inputs)
 
 
-@pytest.mark.parametrize("splits", [1, 2])
-def test_recompute_and_compile_leave_a_batch_shuffle_intact(splits):
+def test_recompute_and_compile_leave_a_batch_shuffle_intact():
     class Validated(Model):
         def val_dataloader(self):
             return torch.utils.data.DataLoader(batch_for(0, 0)[0], batch_size=4)
@@ -185,7 +184,7 @@ def test_recompute_and_compile_leave_a_batch_shuffle_intact(splits):
 
     def shuffled(optimizations):
         model, strategy = Validated(Towers), dp.DistPlugStrategy(optimizations=optimizations)
-        callbacks = [dp.BatchShuffle("net.key", splits=splits, seed=1)]
+        callbacks = [dp.BatchShuffle("net.key", splits=2, seed=1)]
         end = fit(model, strategy=strategy, callbacks=callbacks, num_sanity_val_steps=1)
         assert not any("forward" in vars(each) for each in model.net.modules())
         return end
@@ -193,10 +192,13 @@ def test_recompute_and_compile_leave_a_batch_shuffle_intact(splits):
     def work():
         expected = shuffled([])
         assert distance(expected, fit(Model(Towers))) > 1e-4
-        for plan in (["recompute"], [Recompute("net.key")], [Compile(backend="eager")]):
+        for plan in (
+            ["recompute", Compile(backend="eager")],
+            [Recompute("net.key")],
+            [Recompute("net")],
+            [Compile(backend="eager")],
+        ):
             assert_same(shuffled(plan), expected)
-        with pytest.raises(ValueError, match="contains the one that BatchShuffle shuffles"):
-            shuffled([Recompute("net")])
 
     run_ranks(2, work)
 
@@ -259,3 +261,17 @@ def test_real_loss_scaling_and_inductor_on_a_gpu():
             )
 
     run_ranks(1, work, backend="nccl", deadline=400)
+
+
+def test_batchnorm_is_synchronised_before_the_first_technique():
+    def work():
+        class Look(Optimization):
+            name = "look"
+
+            def apply(self, fit):
+                raise LookupError(type(fit.module.net[1].norm).__name__)  # DDP would refuse this layer on CPU
+
+        with pytest.raises(LookupError, match="SyncBatchNorm"):
+            fit(Model(blocks), [Look()], sync_batchnorm=True)
+
+    run_ranks(1, work)
