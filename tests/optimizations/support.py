@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lightning_distplug.strategy.optimized import OptimizedStrategy
+from lightning_distplug import DistPlugStrategy
 from tests.ranks import QUIET
 
 BATCHES = 6  # to an epoch
@@ -79,7 +79,7 @@ def trainer_for(optimizations=(), strategy=None, **flags):
     """`strategy` is a dict of further arguments, or a strategy to use instead of ours."""
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     if not isinstance(strategy, pl.strategies.Strategy):
-        strategy = OptimizedStrategy(optimizations=optimizations, **(strategy or {}))
+        strategy = DistPlugStrategy(optimizations=optimizations, **(strategy or {}))
     defaults = {**QUIET, "max_epochs": 1, "accelerator": "cpu", "devices": dist.get_world_size()}
     return pl.Trainer(strategy=strategy, **{**defaults, "num_sanity_val_steps": 0, **flags})
 
