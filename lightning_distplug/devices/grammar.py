@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -14,7 +15,12 @@ from lightning_distplug.devices.hosts import find_this_host
 from lightning_distplug.devices.indices import check_limit, parse_number, parse_run, split_entries
 from lightning_distplug.devices.spec import DeviceSpec
 
-DevicesInput = int | str | torch.device | Sequence[int | str | torch.device]
+if TYPE_CHECKING:
+    DevicesInput = str | int | torch.device | Sequence[str | int | torch.device]
+else:
+    # What jsonargparse sees. It tries the types in order, and as an int it reads even a quoted "1:2" as 62. With a
+    # class among them, it would also load `devices: 2` from a file that happens to be named 2.
+    DevicesInput = str | int | Sequence[str | int]
 
 KINDS = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda", "mps": "mps", "tpu": "tpu", "xla": "tpu"}
 _EXAMPLES = "Write it like 'cuda:0,2', 'cuda:0-3', '4xcpu', '2' or 'auto'."

@@ -1,0 +1,143 @@
+"""The `distplug` command and the LightningCLI behind it."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import yaml
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
+from lightning.pytorch.strategies import StrategyRegistry
+from lightning_utilities.core.imports import RequirementCache
+
+from lightning_distplug.devices.errors import DeviceError
+from lightning_distplug.optimizations import Optimization
+from lightning_distplug.strategy.distplug import DistPlugStrategy
+from lightning_distplug.trainer import DistPlugTrainer
+
+_CLI_EXTRA = RequirementCache("jsonargparse[signatures]>=4.39")
+_MISSING_EXTRA = (
+    "Reading configs and flags needs the `cli` extra of lightning-distplug. "
+    'In a clone of the project, run: pip install ".[cli]"'
+)
+_MORE_HELP = """\
+For the strategy's options, run `distplug fit --trainer.strategy.help DistPlugStrategy`.
+For a callback's, run `distplug fit --trainer.callbacks.help RankLogging` (or BatchShuffle, or GatherOutputs)."""
+_USAGE = """\
+usage: distplug {fit,validate,test,predict} --config FILE [flags]
+       distplug demo [flags]
+
+Run a Lightning model from a yaml config, with device strings such as `cuda:0-3` or `4xcpu`.
+
+  fit, validate, test, predict   the Trainer's methods
+  demo                           train a small MoCo with and without the batch shuffle
+
+Each command takes --help."""
+
+_NAME_TO_CLASS = "--strategy_name_to_class"
+
+# yaml 1.1 reads 1:2 as 62 and 010 as 8.
+_MISREAD_NUMBER = re.compile(r"[-+]?[1-9][\d_]*(:[0-5]?\d)+|0+[1-7][0-7]+")
+
+
+class DistPlugCLI(LightningCLI):
+    """A `LightningCLI` whose `trainer.devices` takes a device string. It takes the same arguments.
+
+    Numbers that yaml would turn into others (`1:2` into 62, `010` into 8) are kept as they were typed.
+    """
+
+    def __init__(
+        self, *args: Any, trainer_class: type[Trainer] | Callable[..., Trainer] = DistPlugTrainer, **kwargs: Any
+    ) -> None:
+        if not _CLI_EXTRA:
+            raise ModuleNotFoundError(_MISSING_EXTRA, name="jsonargparse")
+        super().__init__(*args, trainer_class=trainer_class, **kwargs)  # type: ignore[misc]
+
+    def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
+        import jsonargparse
+
+        jsonargparse.set_loader("distplug_yaml", _load_yaml, exceptions=(yaml.YAMLError,))
+        parser = super().init_parser(**{"parser_mode": "distplug_yaml", "epilog": _MORE_HELP, **kwargs})
+        hidden: dict[str, Any] = {"nargs": 0, "default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+        parser.add_argument(_NAME_TO_CLASS, action=_StrategyNameToClass, **hidden)
+        return parser
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
+        given = sys.argv[1:] if args is None else args
+        if not isinstance(given, list) or not any(map(_is_strategy_option, given)):
+            return super().parse_arguments(parser, args)
+        # jsonargparse gives options only to a class, and applies flags and files in order.
+        flags = [part for flag in given for part in ([_NAME_TO_CLASS, flag] if _is_strategy_option(flag) else [flag])]
+        self.config = parser.parse_args(flags)
+
+    def instantiate_classes(self) -> None:
+        # jsonargparse buries what a strategy or callback raises in a list of all the types that it tried.
+        refusals: list[Exception] = []
+
+        def build(cls: type, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return cls(*args, **kwargs)
+            except (ValueError, TypeError) as refusal:
+                refusals.append(refusal)
+                raise
+
+        for base in (DistPlugStrategy, Optimization, Callback):
+            self.parser.add_instantiator(build, base)
+        try:
+            super().instantiate_classes()
+        except ValueError:
+            if refusals:
+                raise refusals[0] from None
+            raise
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run the `distplug` command."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if arguments[:1] == ["demo"]:
+        from lightning_distplug.demos import digits
+
+        digits.main(arguments[1:])
+    elif arguments in ([], ["-h"], ["--help"]):
+        print(_USAGE, _MORE_HELP, sep="\n")
+    elif not _CLI_EXTRA:
+        sys.exit(f"distplug: {_MISSING_EXTRA}")
+    else:
+        # As `python -m` does, so that a `class_path` can name a module in the current directory.
+        if os.getcwd() not in sys.path:
+            sys.path.insert(0, os.getcwd())
+        try:
+            DistPlugCLI(args=None if argv is None else arguments, parser_kwargs={"prog": "distplug"})
+        except DeviceError as error:
+            sys.exit(f"distplug: {error}")
+
+
+class _StrategyNameToClass(argparse.Action):
+    """Turns `strategy: distplug_spawn` into the class and options that it stands for, so that flags can add more."""
+
+    def __call__(self, parser: Any, config: Any, *_: Any) -> None:  # type: ignore[override]
+        name = config.get("trainer.strategy")
+        entry = dict(StrategyRegistry).get(str(name).strip().lower())
+        if entry is not None and entry["strategy"] is DistPlugStrategy:
+            namespace = type(config)
+            options = namespace(**entry["init_params"])
+            config["trainer.strategy"] = namespace(class_path="lightning_distplug.DistPlugStrategy", init_args=options)
+
+
+def _is_strategy_option(flag: str) -> bool:
+    return flag.startswith("--trainer.strategy.") and not flag.partition("=")[0].endswith(".help")
+
+
+def _load_yaml(text: str) -> Any:
+    """Load as jsonargparse does, after putting quotes around the numbers that yaml would misread."""
+    import jsonargparse
+
+    text = text.removeprefix("\ufeff")
+    scalars = [token for token in yaml.scan(text) if isinstance(token, yaml.ScalarToken) and token.plain]
+    for token in reversed(scalars):
+        if _MISREAD_NUMBER.fullmatch(token.value):
+            text = f'{text[: token.start_mark.index]}"{token.value}"{text[token.end_mark.index :]}'
+    return jsonargparse.get_loader("yaml")(text)

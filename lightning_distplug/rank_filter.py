@@ -1,0 +1,106 @@
+"""A logging filter that asks for the rank when a record arrives. Needs torch alone."""
+
+import logging
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+# This runs for every record, and os.environ.get() raises and catches a KeyError for each unset name, which costs more
+# than all the rest. So read the dict behind it.
+_lookup: Callable[[Any], Any] = os.environ._data.get  # type: ignore[attr-defined]
+
+
+def _keys(*names: str) -> tuple[Any, ...]:
+    return tuple(map(os.environ.encodekey, names))
+
+
+_RANK, _LOCAL_RANK = _keys("RANK", "LOCAL_RANK")
+_SCHEDULER_RANK = _keys("SLURM_PROCID", "JSM_NAMESPACE_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
+_NODE_RANK = _keys("NODE_RANK", "GROUP_RANK", "SLURM_NODEID")
+_NODE_SIZE = _keys("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE")
+
+_HAS_GROUPS = dist.is_available()
+# The last group seen and this process's rank. The reference is weak so that a destroyed group can close its sockets.
+_known: tuple[Callable[[], object], int] = (lambda: None, 0)
+
+
+def _is_rank_zero(rank: int) -> bool:
+    return rank == 0
+
+
+class RankFilter(logging.Filter):
+    """Let records through on some ranks only, by default on rank 0. A drop-in for MONAI's `RankFilter`.
+
+    The rank is found when a record arrives, so the filter can be made before the process group. It is the group's,
+    else the first of `RANK`, `LOCAL_RANK`, `SLURM_PROCID` and MPI's variables.
+
+    Add it to a handler: a filter on a logger does not see the records of that logger's children.
+
+    >>> RankFilter(rank=1).filter(logging.makeLogRecord({}))
+    False
+
+    Args:
+        rank: The rank to take this process for, instead of finding it.
+        filter_fn: Given the rank, tells whether records pass.
+    """
+
+    def __init__(self, rank: int | None = None, filter_fn: Callable[[int], bool] = _is_rank_zero) -> None:
+        super().__init__()
+        if isinstance(rank, str) and rank.strip().isdecimal():  # as from os.environ or a quoted config value
+            rank = int(rank)
+        if rank is not None and (isinstance(rank, bool) or not hasattr(rank, "__index__")):
+            raise TypeError(f"RankFilter: rank={rank!r} is not a number. Pass this process's rank, or leave it out.")
+        if not callable(filter_fn):
+            raise TypeError(
+                f"RankFilter: filter_fn={filter_fn!r} is not a function. In a dictConfig, write 'ext://module.function'."
+            )
+        self._rank = rank
+        self.filter_fn = filter_fn
+
+    @property
+    def rank(self) -> int:
+        """The rank that `filter_fn` would be given now."""
+        return _current_rank() if self._rank is None else self._rank
+
+    @rank.setter
+    def rank(self, rank: int | None) -> None:
+        self._rank = rank
+
+    def filter(self, record: logging.LogRecord | None = None) -> bool:
+        return self.filter_fn(_current_rank() if self._rank is None else self._rank)
+
+
+def _current_rank() -> int:
+    global _known
+    group = dist.GroupMember.WORLD if _HAS_GROUPS else None
+    if group is not None:
+        seen, rank = _known
+        if seen() is not group:
+            # Not dist.get_rank(): exact evaluation makes a subgroup the default for its last steps.
+            rank = dist.get_process_group_ranks(group)[group.rank()]
+            _known = weakref.ref(group), rank
+        return rank
+    if (text := _lookup(_RANK)) and text.strip().isdigit():
+        return int(text)
+    if (text := _lookup(_LOCAL_RANK)) and text.strip().isdigit():
+        return _rank_on_this_node(int(text))
+    scheduled = _first_number(_SCHEDULER_RANK)
+    return _rank_on_this_node(0) if scheduled is None else scheduled
+
+
+def _rank_on_this_node(local_rank: int) -> int:
+    node = _first_number(_NODE_RANK)
+    if not node:
+        return local_rank
+    # Lightning's own launcher does not tell the size of a node. The smallest possible one still keeps this from 0.
+    return node * (_first_number(_NODE_SIZE) or local_rank + 1) + local_rank
+
+
+def _first_number(keys: tuple[Any, ...]) -> int | None:
+    for key in keys:
+        if (text := _lookup(key)) and text.strip().isdigit():
+            return int(text)
+    return None
