@@ -67,11 +67,15 @@ class DistPlugCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         given = sys.argv[1:] if args is None else args
-        if not isinstance(given, list) or not any(map(_is_strategy_option, given)):
-            return super().parse_arguments(parser, args)
-        # jsonargparse gives options only to a class, and applies flags and files in order.
-        flags = [part for flag in given for part in ([_NAME_TO_CLASS, flag] if _is_strategy_option(flag) else [flag])]
-        self.config = parser.parse_args(flags)
+        try:
+            if isinstance(given, list) and any(map(_is_strategy_option, given)):
+                # jsonargparse gives options only to a class, and applies flags and files in order.
+                groups = ([_NAME_TO_CLASS, flag] if _is_strategy_option(flag) else [flag] for flag in given)
+                self.config = parser.parse_args([flag for group in groups for flag in group])
+            else:
+                super().parse_arguments(parser, args)
+        except UnicodeDecodeError as error:
+            parser.error(f"A config is not {error.encoding} text. Save it as UTF-8, and set PYTHONUTF8=1 if it is.")
 
     def instantiate_classes(self) -> None:
         # jsonargparse buries what a strategy or callback raises in a list of all the types that it tried.

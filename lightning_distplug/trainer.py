@@ -1,10 +1,11 @@
 """A Trainer whose `devices=` takes a device string."""
 
+import difflib
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import Accelerator, AcceleratorRegistry, MPSAccelerator
-from lightning.pytorch.strategies import ParallelStrategy, Strategy
+from lightning.pytorch.strategies import ParallelStrategy, Strategy, StrategyRegistry
 
 from lightning_distplug._lightning.connector import replace_cluster_environment
 from lightning_distplug.devices.agreement import agreed_num_nodes, check_devices_agree
@@ -37,7 +38,7 @@ class DistPlugTrainer(Trainer):
         **kwargs: Any,
     ) -> None:
         accelerator = accelerator.strip().lower() if isinstance(accelerator, str) else accelerator
-        strategy = strategy.strip() if isinstance(strategy, str) else strategy
+        strategy = _read_strategy_name(strategy) if isinstance(strategy, str) else strategy
         kind = _kind_in_effect(accelerator, strategy)
         spec = None
         if kind is not None:
@@ -62,6 +63,14 @@ class DistPlugTrainer(Trainer):
             and HostListEnvironment.is_needed(spec.hosts, self.strategy.cluster_environment)
         ):
             replace_cluster_environment(self.strategy, HostListEnvironment(spec.hosts))
+
+
+def _read_strategy_name(typed: str) -> str:
+    name = typed.strip().lower()
+    # Lightning's own refusal suggests only its own names.
+    if name not in StrategyRegistry and (near := difflib.get_close_matches(name, list(StrategyRegistry), n=1)):
+        raise ValueError(f"strategy={typed!r} is not a registered name. Did you mean {near[0]!r}?")
+    return name
 
 
 def _kind_in_effect(accelerator: str | Accelerator, strategy: str | Strategy) -> str | None:

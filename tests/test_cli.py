@@ -57,6 +57,13 @@ def test_a_file_with_a_byte_order_mark_and_crlf():
     assert DistPlugCLI(args=["--config", "windows.yaml"], run=False).trainer.world_size == 10
 
 
+def test_a_file_in_another_encoding_gets_a_message(capsys):
+    Path("utf16.yaml").write_text(MODEL, encoding="utf-16")
+    with pytest.raises(SystemExit):
+        DistPlugCLI(args=["--config", "utf16.yaml"], run=False)
+    assert "Save it as UTF-8" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("section", "flags"),
     [

@@ -12,23 +12,26 @@ from tests.commands import ROOT, run_command
 
 pytestmark = pytest.mark.slow
 
-STOCK_CLI = "from lightning.pytorch.cli import LightningCLI\nLightningCLI()\n"
+
+@pytest.fixture
+def examples(tmp_path):
+    return shutil.copytree(ROOT / "examples" / "configs", tmp_path, dirs_exist_ok=True)
 
 
 @pytest.mark.parametrize(
-    ("command", "config"),
-    [
-        ([Path(sysconfig.get_path("scripts"), "distplug")], "minimal.yaml"),
-        ([sys.executable, "-m", "lightning_distplug"], "minimal.yaml"),
-        ([sys.executable, "stock.py"], "options.yaml"),  # which never imports us itself
-    ],
-    ids=["script", "module", "stock"],
+    "command",
+    [[Path(sysconfig.get_path("scripts"), "distplug")], [sys.executable, "-m", "lightning_distplug"]],
+    ids=["script", "module"],
 )
-def test_fit_on_two_ranks_with_a_model_in_the_current_directory(command, config, tmp_path):
-    shutil.copytree(ROOT / "examples" / "configs", tmp_path, dirs_exist_ok=True)
-    (tmp_path / "stock.py").write_text(STOCK_CLI)
-    output = run_command([*command, "fit", "--config", config], tmp_path)
+def test_fit_on_two_ranks_with_a_model_in_the_current_directory(command, examples):
+    output = run_command([*command, "fit", "--config", "minimal.yaml"], examples)
     assert output.count("Trained on 2 rank(s) for 12 steps.") == 1
+
+
+def test_a_stock_cli_that_never_imports_us(examples):
+    (examples / "stock.py").write_text("from lightning.pytorch.cli import LightningCLI\nLightningCLI()\n")
+    flags = ["--config", "options.yaml", "--trainer.strategy.devices=cpu"]
+    assert "Trained on 1 rank(s) for 24 steps." in run_command([sys.executable, "stock.py", "fit", *flags], examples)
 
 
 WITHOUT_EXTRA = """

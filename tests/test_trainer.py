@@ -54,6 +54,7 @@ def test_does_what_a_stock_trainer_does(machine, accelerator, monkeypatch):
         ({"devices": "2xgpu", "strategy": DistPlugStrategy("2xcpu")}, "contradicts the strategy's devices, '2xcpu'"),
         ({"devices": "3xcpu", "strategy": DDPStrategy(parallel_devices=[torch.device("cpu")])}, "contradicts"),
         ({"devices": "a/cpu,b/cpu", "num_nodes": 4}, "num_nodes=4 contradicts"),
+        ({"strategy": "distplug-spawn"}, "Did you mean 'distplug_spawn'"),
         ({"accelerator": "cdua"}, "Did you mean 'cuda'"),
     ],
 )
