@@ -1,5 +1,6 @@
 """Agree, then move: every rank checks the same facts, so a mismatch is the same exception everywhere."""
 
+import functools
 import hashlib
 import pickle
 import struct
@@ -31,12 +32,15 @@ class Fact(NamedTuple):
 
     @classmethod
     def of_tensor(cls, tensor: Tensor, kind: str = "a tensor", dim: int = 0) -> "Fact":
-        shape = tuple(None if axis == dim else size for axis, size in enumerate(tensor.shape))
-        return cls(kind, tensor.dtype, shape, tensor.shape == (0,))
+        return cls.of_shape(kind, tensor.dtype, tuple(tensor.shape), dim)
+
+    @classmethod
+    def of_shape(cls, kind: str, dtype: Any, shape: tuple[int, ...], dim: int) -> "Fact":
+        return cls(kind, dtype, shape and (*shape[:dim], None, *shape[dim + 1 :]), shape == (0,))
 
     @property
-    def row_shape(self) -> tuple[int, ...]:
-        return tuple(size for size in self.shape or () if size is not None)
+    def row_shape(self) -> list[int]:
+        return [size for size in self.shape or () if size is not None]
 
 
 class Agreement(NamedTuple):
@@ -52,8 +56,7 @@ def agree(
 
     `numbers` (as many on each rank, given equal facts) go to every rank, and `parcels[r]` rides along to rank `r`.
     """
-    digest = hashlib.blake2b(repr((call, sorted(facts.items()))).encode(), digest_size=_DIGEST_BYTES).digest()
-    layout = struct.Struct(f"<{len(numbers)}q")
+    digest, layout = _header_format(call, tuple(facts.items()), len(numbers))
     header = digest + layout.pack(*numbers)
     distinct = {id(parcel): parcel for parcel in parcels}
     messages = {key: bytearray().join([header, *parcel]) for key, parcel in distinct.items()}
@@ -65,6 +68,12 @@ def agree(
         [layout.unpack_from(message, _DIGEST_BYTES) for message in received],
         [memoryview(message)[len(header) :] for message in received],
     )
+
+
+@functools.lru_cache(256)
+def _header_format(call: str, facts: tuple[tuple[str, Fact], ...], numbers: int) -> tuple[bytes, struct.Struct]:
+    digest = hashlib.blake2b(repr((call, sorted(facts))).encode(), digest_size=_DIGEST_BYTES).digest()
+    return digest, struct.Struct(f"<{numbers}q")
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """The one transport: a swap of short messages between all ranks, and a transfer of tensors between pairs."""
 
+import functools
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
@@ -9,9 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_distplug.collectives import group as groups
-from lightning_distplug.collectives.packing import CPU, Bytes, as_bytes, from_buffer
+from lightning_distplug.collectives.group import CPU
+from lightning_distplug.collectives.packing import Bytes, as_bytes, from_buffer, host_bytes, on
 
-Transfers = Sequence[tuple[int, Tensor]]  # each a peer's place in the channel, and a contiguous tensor
+Transfers = Sequence[tuple[int, Tensor]]  # a rank's place in the channel, and a tensor; one to land in is contiguous
 
 SMALL_BYTES = 64 << 10  # up to here, a copy into a message costs less than a transfer of its own
 _LENGTH = struct.Struct("<q")
@@ -23,6 +26,21 @@ def slot_bytes(ranks: int) -> int:
     return max(128, min(16 << 10, (64 << 10) // ranks))
 
 
+class _Slots:
+    """The buffers of a swap's first round, as bytes and as tensors."""
+
+    def __init__(self, ranks: int) -> None:
+        self.size = slot_bytes(ranks)
+        self.outbox, self.inbox = (memoryview(bytearray(self.size * ranks)) for _ in range(2))
+        with torch.inference_mode(False):  # they are used outside it too
+            self.out_tensor, self.in_tensor = from_buffer(self.outbox), from_buffer(self.inbox)
+
+
+@functools.lru_cache(8)
+def _slots(ranks: int, thread: int) -> _Slots:
+    return _Slots(ranks)
+
+
 class Channel:
     """The ranks of `group` that take part in one call; `present` leaves out those that it does not list."""
 
@@ -32,14 +50,14 @@ class Channel:
     busy: ClassVar[bool] = False
 
     def __init__(self, group: groups.Group = None, present: Sequence[int] | None = None) -> None:
-        members = groups.global_ranks(group)
+        members, own_rank, self._backends = groups.membership(group)
         self.group = group
         self.ranks = members if present is None else [rank for rank in members if rank in present]
         self.size = len(self.ranks)
-        self.me = self.ranks.index(groups.rank())
+        self.me = self.ranks.index(own_rank)
         self.peers = [place for place in range(self.size) if place != self.me]
         self._is_whole_group = self.size == len(members)
-        self._message_device = groups.backend_device(group) if self.peers else CPU
+        self._message_device = groups.device_among(self._backends, False) if self.peers else CPU
         # Messages pass through the host, which would cost a GPU tensor two copies and a wait.
         self.inline_limit = SMALL_BYTES if self.peers and self._message_device == CPU else 0
 
@@ -51,7 +69,7 @@ class Channel:
         """Return where `tensor` must be to travel."""
         if not self.peers:
             return tensor.device
-        return groups.backend_device(self.group, torch.device("cuda") if on_gpu_somewhere else CPU)
+        return groups.device_among(self._backends, on_gpu_somewhere)
 
     def swap(self, messages: Sequence[Bytes]) -> list[Bytes]:
         """Send each rank its message and return each rank's message to us.
@@ -62,9 +80,9 @@ class Channel:
         received = list(messages)
         if not self.peers:
             return received
-        slot = slot_bytes(self.size)
+        slots = _slots(self.size, threading.get_ident())
+        slot, outbox = slots.size, slots.outbox
         room = slot - _LENGTH.size
-        outbox = bytearray(slot * self.size)
         staged: dict[int, Tensor] = {}
         sends, receives = [], []
         for peer in self.peers:
@@ -75,40 +93,48 @@ class Channel:
                 continue
             if id(message) not in staged:
                 writable = bytearray(message) if isinstance(message, bytes) else message
-                staged[id(message)] = from_buffer(writable).to(self._message_device)
+                staged[id(message)] = on(from_buffer(writable), self._message_device)
             sends.append((peer, staged[id(message)]))
-        inbox = self._swap_slots(from_buffer(outbox).to(self._message_device)).cpu().numpy().data
+        inbox = self._swap_slots(slots)
         for peer in self.peers:
             (length,), start = _LENGTH.unpack_from(inbox, peer * slot), peer * slot + _LENGTH.size
             if length <= room:
-                received[peer] = inbox[start : start + length]
+                received[peer] = bytearray(inbox[start : start + length])
             else:
                 receives.append((peer, torch.empty(length, dtype=torch.uint8, device=self._message_device)))
         self.transfer(sends, receives)
         for peer, tensor in receives:
-            received[peer] = tensor.cpu().numpy().data
+            received[peer] = host_bytes(tensor)
         return received
 
     def transfer(self, sends: Transfers, receives: Transfers) -> None:
         """Move tensors between pairs of ranks, in place. Both ends list a pair's tensors in the same order."""
+        if not sends and not receives:
+            return
         operations = [
-            dist.P2POp(operation, as_bytes(tensor), self.ranks[peer], self.group, _TAG)
+            dist.P2POp(operation, as_bytes(tensor), self.ranks[place], self.group, _TAG)
             for operation, transfers in ((dist.irecv, receives), (dist.isend, sends))
-            for peer, tensor in transfers
-            if tensor.numel()
+            for place, tensor in transfers
+            if place != self.me and tensor.numel()
         ]
-        if operations:
-            for work in self._unguarded(dist.batch_isend_irecv, operations):
-                work.wait()
+        under_way = self._unguarded(dist.batch_isend_irecv, operations) if operations else []
+        own = ([tensor for place, tensor in transfers if place == self.me] for transfers in (sends, receives))
+        for source, target in zip(*own, strict=True):
+            target.copy_(source)
+        for work in under_way:
+            work.wait()
 
-    def _swap_slots(self, outbox: Tensor) -> Tensor:
-        inbox = torch.empty_like(outbox)
+    def _swap_slots(self, slots: _Slots) -> memoryview:
+        outbox, inbox = slots.out_tensor, slots.in_tensor
+        if self._message_device != CPU:
+            outbox = outbox.to(self._message_device)
+            inbox = torch.empty_like(outbox)
         if self._is_whole_group:
             self._unguarded(dist.all_to_all_single, inbox, outbox, None, None, self.group)
         else:
             sent, received = outbox.chunk(self.size), inbox.chunk(self.size)
             self.transfer([(peer, sent[peer]) for peer in self.peers], [(peer, received[peer]) for peer in self.peers])
-        return inbox
+        return slots.inbox if inbox is slots.in_tensor else host_bytes(inbox)
 
     @staticmethod
     def _unguarded(function: Callable[..., list[dist.Work]], *args: object) -> list[dist.Work]:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -74,7 +74,6 @@ def gather_over(
     agreed = agree(channel, call, facts, [*(leaf.size for leaf in leaves), *flags], parcels)
 
     receiving = channel.me in receivers
-    other_receivers = [place for place in receivers if place != channel.me]
     arrived = [Parcel(content) for content in agreed.parcels]
     columns = list(zip(*agreed.numbers, strict=True))
     sends: Queue = []
@@ -84,21 +83,23 @@ def gather_over(
         if not isinstance(leaf, TensorLeaf):
             leaf.take(channel, sizes, arrived)
             continue
-        wire = channel.device_for(leaf.rows, any(flag & ON_GPU for flag in rank_flags))
+        on_any_rank = reduce(operator.or_, rank_flags)
+        wire = channel.device_for(leaf.rows, bool(on_any_rank & ON_GPU))
         leaf.settle(agreed.facts[path], list(sizes), wire)
         if receiving:
             leaf.queue_receive(channel, arrived, receives)
-        leaf.queue_send(channel, other_receivers, sends)
-        if any(flag & NEEDS_GRADIENT for flag in rank_flags):
+        leaf.queue_send(channel, receivers, sends)
+        if on_any_rank & NEEDS_GRADIENT:
             tracked.append(leaf)
     channel.transfer(sends, receives)
     if not receiving:
         return None
 
-    send_back = partial(_sum_on_owners, channel, [(leaf.sizes, leaf.rows.device) for leaf in tracked])
-    attached = with_gradients([leaf.rows for leaf in tracked], [leaf.gathered for leaf in tracked], send_back)
-    for leaf, gathered in zip(tracked, attached, strict=True):
-        leaf.gathered = gathered
+    if tracked:
+        send_back = partial(_sum_on_owners, channel, [(leaf.sizes, leaf.rows.device) for leaf in tracked])
+        attached = with_gradients([leaf.rows for leaf in tracked], [leaf.gathered for leaf in tracked], send_back)
+        for leaf, gathered in zip(tracked, attached, strict=True):
+            leaf.gathered = gathered
     if concat:
         return tree.rebuild({path: leaf.joined(destination.device) for path, leaf in zip(paths, leaves, strict=True)})
     pieces = {path: leaf.by_rank(destination.device) for path, leaf in zip(paths, leaves, strict=True)}
@@ -125,9 +126,8 @@ def _sum_on_owners(
     for (sizes, _), gradient in zip(layouts, gradients, strict=True):
         pieces = gradient.contiguous().split(sizes)
         stack = gradient.new_empty((channel.size, *pieces[channel.me].shape))
-        stack[channel.me] = pieces[channel.me]
-        sends.extend((peer, pieces[peer]) for peer in channel.peers)
-        receives.extend((peer, stack[peer]) for peer in channel.peers)
+        sends.extend(enumerate(pieces))
+        receives.extend(enumerate(stack))
         stacks.append(stack)
     channel.transfer(sends, receives)
     return [stack.sum(0).to(device) for stack, (_, device) in zip(stacks, layouts, strict=True)]

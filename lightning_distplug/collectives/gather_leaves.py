@@ -11,15 +11,18 @@ import torch
 from torch import Tensor
 
 from lightning_distplug.collectives.agreement import Fact
+from lightning_distplug.collectives.allocation import allocate
 from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.group import CPU
 from lightning_distplug.collectives.packing import (
-    CPU,
     Bytes,
-    allocate,
+    as_bytes,
     as_dense_tensor,
+    from_buffer,
     host_bytes,
     is_numeric_array,
     moved,
+    on,
     pickled,
 )
 
@@ -38,7 +41,7 @@ class Parcel:
 
 
 def _axis(path: str, shape: Sequence[int], dim: int) -> int:
-    if tuple(shape) in ((), (0,)):
+    if dim == 0 or tuple(shape) in ((), (0,)):
         return 0
     if not -len(shape) <= dim < len(shape):
         raise ValueError(f"{path} has shape {tuple(shape)}, so dim={dim} is out of range. Gather it by itself.")
@@ -69,22 +72,22 @@ class TensorLeaf:
 
     def queue_send(self, channel: Channel, receivers: Sequence[int], sends: Queue) -> None:
         if self.rows.nbytes > channel.inline_limit:
-            rows = self.rows.detach().to(self.wire).contiguous()
+            rows = self.rows.detach().to(self.wire)
+            rows = rows.contiguous() if len(receivers) > 2 else rows  # once, not for each peer
             sends.extend((place, rows) for place in receivers)
 
     def queue_receive(self, channel: Channel, parcels: Sequence[Parcel], receives: Queue) -> None:
         """Make the result, fill in what is here already, and have the rest land straight in it."""
         self.gathered = allocate((sum(self.sizes), *self.fact.row_shape), self.fact.dtype, self.wire)
-        pieces = self.gathered.split(self.sizes)
-        pieces[channel.me].copy_(self.rows.detach())
-        for place in channel.peers:
-            size = self.sizes[place] * self._row_bytes
-            if size > channel.inline_limit:
-                receives.append((place, pieces[place]))
-            elif size and self.wire == CPU:
-                host_bytes(pieces[place])[:] = parcels[place].take(size)
-            elif size:
-                pieces[place].view(-1).copy_(torch.frombuffer(parcels[place].take(size), dtype=self.fact.dtype))
+        byte_counts = [size * self._row_bytes for size in self.sizes]
+        if self.wire == CPU and max(byte_counts) <= channel.inline_limit:
+            host_bytes(self.gathered)[:] = b"".join(map(Parcel.take, parcels, byte_counts))
+            return
+        for place, (piece, count) in enumerate(zip(self.gathered.split(self.sizes), byte_counts, strict=True)):
+            if count > channel.inline_limit:
+                receives.append((place, piece))
+            elif count:
+                as_bytes(piece).copy_(from_buffer(parcels[place].take(count)))
 
     def joined(self, device: torch.device | None) -> Any:
         return self._restored(self.gathered, device)
@@ -97,7 +100,7 @@ class TensorLeaf:
     def _restored(self, rows: Tensor, device: torch.device | None) -> Any:
         if self.fact.shape and self.fact.shape[0] is not None:
             rows = rows.movedim(0, self.fact.shape.index(None)).contiguous()
-        return rows.cpu().numpy() if self.is_array else rows.to(device or self.rows.device)
+        return rows.cpu().numpy() if self.is_array else on(rows, device or self.rows.device)
 
 
 class ObjectLeaf:
@@ -109,10 +112,9 @@ class ObjectLeaf:
         self.fact = Fact("a list" if isinstance(value, list) else "a single object")
         if isinstance(value, np.ndarray):
             self._axis = _axis(path, value.shape, dim)
-            shape = tuple(None if axis == self._axis else size for axis, size in enumerate(value.shape))
             # The width of a text dtype follows its longest string, so it may differ.
             dtype = value.dtype.type.__name__ if value.dtype.kind in "SU" else str(value.dtype)
-            self.fact = Fact("an array of objects", dtype, shape, value.shape == (0,))
+            self.fact = Fact.of_shape("an array of objects", dtype, value.shape, self._axis)
 
     def pack(self, channel: Channel) -> Bytes:
         content = pickled(self._value, self._path, refuse_gradients=self._refuse_gradients)
@@ -120,7 +122,8 @@ class ObjectLeaf:
         return content
 
     def take(self, channel: Channel, sizes: Sequence[int], parcels: Sequence[Parcel]) -> None:
-        self._pickles = [None if place == channel.me else parcels[place].take(size) for place, size in enumerate(sizes)]
+        self._pickles: list[memoryview | None] = list(map(Parcel.take, parcels, sizes))
+        self._pickles[channel.me] = None
 
     def by_rank(self, device: torch.device | None) -> list[Any]:
         values = [self._value if content is None else pickle.loads(content) for content in self._pickles]

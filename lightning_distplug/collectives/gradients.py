@@ -14,8 +14,6 @@ def with_gradients(inputs: Sequence[Tensor], outputs: Sequence[Tensor], send_bac
 
     All of them share one node, so the ranks cannot send them back in different orders.
     """
-    if not inputs:
-        return ()
     # With the anchor, a rank whose own inputs need no gradient still passes on the gradients of the others.
     anchor = torch.empty(0, requires_grad=True)
     return _Received.apply(send_back, list(outputs), anchor, *inputs)

@@ -1,11 +1,14 @@
 """Facts about a process group. "No group" is handled here: it counts as one rank."""
 
+import weakref
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 Group = dist.ProcessGroup | None
+CPU = torch.device("cpu")
 
 
 def is_distributed() -> bool:
@@ -20,15 +23,6 @@ def rank(group: Group = None) -> int:
     return dist.get_rank(group) if is_distributed() else 0
 
 
-def global_ranks(group: Group = None) -> list[int]:
-    """Return the global rank of each member of `group`, in the group's order."""
-    if group is None or not is_distributed() or group is dist.group.WORLD:
-        return list(range(world_size()))
-    if rank(group) < 0:
-        raise ValueError(f"Rank {rank()} is not in `group`. Make the call on the group's members only.")
-    return dist.get_process_group_ranks(group)
-
-
 def get_dist_device() -> torch.device | None:
     """Return the device that the default group's collectives need, or `None` if there is no group."""
     return backend_device() if is_distributed() else None
@@ -36,10 +30,34 @@ def get_dist_device() -> torch.device | None:
 
 def backend_device(group: Group = None, prefer: torch.device | None = None) -> torch.device:
     """Return the device that `group` moves data on; `prefer` decides if it has a backend for CPU and one for CUDA."""
-    config = str(dist.get_backend_config(group))
-    if "cuda:nccl" in config and ("cpu:" not in config or (prefer is not None and prefer.type == "cuda")):
+    return device_among(dist.get_backend_config(group), prefer is not None and prefer.type == "cuda")
+
+
+def device_among(backends: str, prefer_gpu: bool) -> torch.device:
+    if "cuda:nccl" in backends and (prefer_gpu or "cpu:" not in backends):
         return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+    return CPU
+
+
+class Membership(NamedTuple):
+    ranks: list[int]  # global
+    own_rank: int
+    backends: str
+
+
+_MEMBERSHIPS: "weakref.WeakKeyDictionary[dist.ProcessGroup, Membership]" = weakref.WeakKeyDictionary()
+
+
+def membership(group: Group = None) -> Membership:
+    """Return what never changes about `group`. Asking torch each time would slow small collectives."""
+    if (world := dist.group.WORLD) is None:
+        return Membership([0], 0, "")
+    key = world if group is None else group
+    if not isinstance(key, dist.ProcessGroup):
+        raise ValueError(f"Rank {rank()} is not in `group`. Make the call on the group's members only.")
+    if (known := _MEMBERSHIPS.get(key)) is None:
+        known = _MEMBERSHIPS[key] = Membership(dist.get_process_group_ranks(key), rank(), dist.get_backend_config(key))
+    return known
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -1,7 +1,6 @@
 """Turn tensors, arrays and objects into bytes, and back. Moving bytes lets every backend carry every dtype."""
 
 import io
-import math
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -10,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_distplug.collectives.group import CPU
 from lightning_distplug.collectives.tree import Tree
 
 Bytes = bytes | bytearray | memoryview
-CPU = torch.device("cpu")
 
-_HUGE_PAGE_BYTES = 4 << 20
 _TORCH_READABLE = {np.dtype(code) for code in "?bBhHiIlLefdFD"}
+_NUMPY_READABLE = {torch.bool, torch.uint8, torch.int32, torch.int64, torch.float32, torch.float64}
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -27,20 +26,27 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 
 def host_bytes(tensor: Tensor) -> memoryview:
-    return as_bytes(tensor).cpu().numpy().data
+    """Return the tensor's bytes on the host: a view if it is contiguous and on the CPU, else a copy."""
+    # For small tensors, each torch operation saved here counts for more than the copy.
+    plain = tensor.dtype in _NUMPY_READABLE and tensor.is_cpu and not (tensor.requires_grad or tensor.is_neg())
+    return (tensor if plain else as_bytes(tensor).cpu()).numpy().ravel().data.cast("B")
 
 
 def from_buffer(buffer: Bytes) -> Tensor:
-    """Wrap a writable buffer, which may be empty."""
-    return torch.from_numpy(np.frombuffer(buffer, np.uint8))
+    """Wrap a writable buffer that is not empty."""
+    return torch.frombuffer(buffer, dtype=torch.uint8)
 
 
-def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`torch.empty`, but numpy asks the kernel for huge pages: on small ones, page faults outweigh the transfer."""
-    size = math.prod(shape) * dtype.itemsize
-    if device.type == "cpu" and size >= _HUGE_PAGE_BYTES:
-        return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape).detach()
-    return torch.empty(shape, dtype=dtype, device=device)
+def from_bytes(content: Bytes, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    """Return a new tensor on the CPU with these bytes."""
+    tensor = torch.empty(shape, dtype=dtype, device=CPU)
+    host_bytes(tensor)[:] = content
+    return tensor
+
+
+def on(tensor: Tensor, device: torch.device) -> Tensor:
+    """`Tensor.to`, without its cost when there is nothing to do."""
+    return tensor if tensor.device == device else tensor.to(device)
 
 
 def is_numeric_array(value: Any) -> bool:
@@ -55,13 +61,13 @@ def as_dense_tensor(value: Any, path: str) -> Tensor:
     """Return a numeric array or a tensor as a plain tensor, or say why it has no bytes to send."""
     if not isinstance(value, Tensor):
         return torch.from_numpy(np.require(value, requirements=["C", "W", "E"]))
-    if not _is_dense(value):
+    if not is_dense(value):
         raise TypeError(f"{path} is a sparse, nested, quantized or meta tensor. Make it dense, or put it in a list.")
     return value if type(value) is Tensor else value.as_subclass(Tensor)
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
 
 
 def moved(value: Any, device: torch.device) -> Any:
@@ -95,13 +101,11 @@ class _Pickler(pickle.Pickler):
     met_gradient = False
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) not in (Tensor, torch.nn.Parameter) or not _is_dense(value):
+        if type(value) not in (Tensor, torch.nn.Parameter) or not is_dense(value):
             return NotImplemented
         self.met_gradient |= value.requires_grad
         return _unpickle_tensor, (bytes(host_bytes(value)), value.dtype, tuple(value.shape), value.device.type)
 
 
 def _unpickle_tensor(content: bytes, dtype: torch.dtype, shape: tuple[int, ...], device_type: str) -> Tensor:
-    tensor = torch.empty(shape, dtype=dtype, device=CPU)
-    host_bytes(tensor)[:] = content
-    return tensor.to(device_type)
+    return from_bytes(content, dtype, shape).to(device_type)

@@ -2,14 +2,14 @@
 
 import hashlib
 import weakref
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_distplug.collectives.group import Group, is_distributed
+from lightning_distplug.collectives.group import Group
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,9 +27,10 @@ class Permutation:
     group: Group = field(default=None, repr=False)
 
 
-def draw_permutation(seed: int, sizes: Sequence[int], group: Group) -> Permutation:
-    generator = torch.Generator().manual_seed(seed)
-    return Permutation(torch.randperm(sum(sizes), generator=generator, device="cpu"), tuple(sizes), group)
+def draw_order(seed: int, count: int) -> np.ndarray:
+    """Sort by random keys. Unlike a library's generator, a hash gives a resumed run the same ones after any upgrade."""
+    keys = hashlib.shake_128(seed.to_bytes(8, "little")).digest(8 * count)
+    return np.frombuffer(keys, "<u8").argsort()
 
 
 def derive_seed(*parts: object) -> int:
@@ -45,8 +46,8 @@ class SeedChain:
         self.last = 0
 
     def propose(self) -> int:
-        if self._origin != torch.initial_seed():
-            self._origin = self.last = torch.initial_seed()
+        if self._origin != (origin := torch.initial_seed()):
+            self._origin = self.last = origin
         return derive_seed(self.last)
 
 
@@ -55,5 +56,6 @@ _CHAIN_WITHOUT_GROUP = SeedChain()
 
 
 def seed_chain(group: Group) -> SeedChain:
-    key = (group or dist.group.WORLD) if is_distributed() else None
-    return _CHAIN_WITHOUT_GROUP if key is None else _CHAINS.setdefault(key, SeedChain())
+    if (key := group or dist.group.WORLD) is None:
+        return _CHAIN_WITHOUT_GROUP
+    return _CHAINS.get(key) or _CHAINS.setdefault(key, SeedChain())

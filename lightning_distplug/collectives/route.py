@@ -1,5 +1,6 @@
 """Which rows this rank sends to and gets from each rank under a permutation, and moving them."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_distplug.collectives.allocation import allocate
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.collectives.packing import CPU, allocate, as_bytes
-from lightning_distplug.collectives.permutation import Permutation
+from lightning_distplug.collectives.group import CPU
+from lightning_distplug.collectives.packing import as_bytes
 
 _WIDE_ROW_BYTES = 128 << 10  # from here, a transfer for each row costs the CPU less than sorting rows by rank
 
@@ -41,20 +43,26 @@ class Route(NamedTuple):
     into: Rows
 
     @classmethod
-    def of(cls, permutation: Permutation, me: int) -> "Route":
-        indices = permutation.indices.numpy()
-        edges = np.array([0, *itertools.accumulate(permutation.sizes)])
-        first, end = edges[me], edges[me + 1]
-        targets = np.flatnonzero((indices >= first) & (indices < end))
-        sources = edges.searchsorted(indices[first:end], side="right") - 1
-        arrival = sources.argsort(kind="stable")
+    def of(cls, indices: np.ndarray, sizes: tuple[int, ...], me: int) -> "Route":
+        owners, edges = _layout(sizes)
+        first, end = edges[me : me + 2].tolist()
+        sources = owners[indices]
+        (targets,) = (sources == me).nonzero()
+        arrival = sources[first:end].argsort(kind="stable")
+        # Arrivals are sorted by rank only, which is enough for a search at the ranks' edges.
         return cls(
             Rows(indices[targets] - first, targets.searchsorted(edges).tolist()),
-            Rows(arrival, sources[arrival].searchsorted(np.arange(len(edges))).tolist()),
+            Rows(arrival, indices[first:end][arrival].searchsorted(edges).tolist()),
         )
 
     def reversed(self) -> "Route":
         return Route(self.into, self.out)
+
+
+@functools.lru_cache(8)
+def _layout(sizes: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rank of each global row, and each rank's first row."""
+    return np.repeat(np.arange(len(sizes)), sizes), np.cumsum([0, *sizes])
 
 
 class Move(NamedTuple):
@@ -85,16 +93,11 @@ def _queue(
     """Return where the rows will land and, if that is not yet their place, the row that each one is."""
     landing = allocate((len(route.into.order), *source.shape[1:]), source.dtype, source.device)
     if source.device == CPU and source.shape[1:].numel() * source.element_size() >= _WIDE_ROW_BYTES:
-        for row, target in zip(route.out.of(channel.me), route.into.of(channel.me), strict=True):
-            landing[target] = source[row]
-        sends.extend((peer, source[row]) for peer in channel.peers for row in route.out.of(peer))
-        receives.extend((peer, landing[row]) for peer in channel.peers for row in route.into.of(peer))
+        sends.extend((place, source[row]) for place in range(channel.size) for row in route.out.of(place))
+        receives.extend((place, landing[row]) for place in range(channel.size) for row in route.into.of(place))
         return landing, None
-    outgoing = _select(source, route.out.order).split(route.out.counts())
-    incoming = landing.split(route.into.counts())
-    incoming[channel.me].copy_(outgoing[channel.me])
-    sends.extend((peer, outgoing[peer]) for peer in channel.peers)
-    receives.extend((peer, incoming[peer]) for peer in channel.peers)
+    sends.extend(enumerate(_select(source, route.out.order).split(route.out.counts())))
+    receives.extend(enumerate(landing.split(route.into.counts())))
     return landing, route.into.order
 
 

@@ -1,9 +1,10 @@
 """Shuffle a batch across ranks. Each sample travels once, straight to the rank that gets it."""
 
+import math
 import operator
 import pickle
 import zlib
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -22,10 +23,12 @@ from lightning_distplug.collectives.agreement import (
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.gradients import with_gradients
 from lightning_distplug.collectives.group import Group
-from lightning_distplug.collectives.packing import CPU, host_bytes, pickled
-from lightning_distplug.collectives.permutation import Permutation, derive_seed, draw_permutation, seed_chain
+from lightning_distplug.collectives.packing import from_bytes, host_bytes, on, pickled
+from lightning_distplug.collectives.permutation import Permutation, derive_seed, draw_order, seed_chain
 from lightning_distplug.collectives.route import Move, Route, move_rows
 from lightning_distplug.collectives.shuffle_leaves import Samples
+
+_FEW_SAMPLES = 512  # up to here, copying rows one by one beats a second round trip
 
 
 def shuffle(
@@ -62,18 +65,18 @@ def shuffle(
     with preparing(channel, "shuffle"):
         samples = Samples(batch, "batch")
         proposal = chain.propose() if seed is None else derive_seed(operator.index(seed))
-        permutation = draw_permutation(proposal, [samples.count] * channel.size, group)
-        exchange = _Exchange(channel, "shuffle", samples, permutation)
+        indices = draw_order(proposal, samples.count * channel.size)
+        exchange = _Exchange(channel, "shuffle", samples, indices, (samples.count,) * channel.size)
     agreed = exchange.agree(proposal, "new")
     sizes, seeds, *_ = zip(*agreed.numbers, strict=True)
     if len(set(sizes)) > 1 or len(set(seeds)) > 1:
-        permutation = draw_permutation(seeds[0], sizes, group)
+        indices = draw_order(seeds[0], sum(sizes))
         with preparing(channel, "shuffle"):
-            exchange = _Exchange(channel, "shuffle", samples, permutation)
+            exchange = _Exchange(channel, "shuffle", samples, indices, sizes)
         agreed = exchange.agree(seeds[0], "new")
     if seed is None:
         chain.last = seeds[0]
-    return exchange.finish(agreed), permutation
+    return exchange.finish(agreed), Permutation(torch.from_numpy(indices), sizes, group)
 
 
 def unshuffle(outputs: Any, permutation: Permutation) -> Any:
@@ -95,7 +98,7 @@ def _apply(data: Any, permutation: Permutation, group: Group, seed: int | None, 
         if seed is not None:
             raise ValueError("both `permutation` and `seed` are given. Leave one out.")
         samples = Samples(data, root)
-        sizes, indices = permutation.sizes, permutation.indices.numpy()
+        sizes, indices = tuple(permutation.sizes), permutation.indices.numpy()
         if len(sizes) != channel.size or sizes[channel.me] != samples.count:
             raise ValueError(
                 f"{root} has {samples.count} samples, but the permutation is for ranks with {list(sizes)}. "
@@ -103,7 +106,7 @@ def _apply(data: Any, permutation: Permutation, group: Group, seed: int | None, 
             )
         if not np.array_equal(np.sort(indices), np.arange(sum(sizes))):
             raise ValueError(f"`permutation.indices` must hold each number below {sum(sizes)} once.")
-        exchange = _Exchange(channel, call, samples, permutation, inverse)
+        exchange = _Exchange(channel, call, samples, indices, sizes, inverse)
     return exchange.finish(exchange.agree(0, f"number {zlib.crc32(np.append(indices, sizes).data):08x}"))
 
 
@@ -111,11 +114,17 @@ class _Exchange:
     """One application of a permutation. Objects and small tensors ride with the header; the rest follows it."""
 
     def __init__(
-        self, channel: Channel, call: str, samples: Samples, permutation: Permutation, inverse: bool = False
+        self,
+        channel: Channel,
+        call: str,
+        samples: Samples,
+        indices: np.ndarray,
+        sizes: tuple[int, ...],
+        inverse: bool = False,
     ) -> None:
         self._channel, self._call, self._samples = channel, call, samples
-        self._most_samples = max(permutation.sizes)
-        route = Route.of(permutation, channel.me)
+        self._most_samples = max(sizes)
+        route = Route.of(indices, sizes, channel.me)
         self._route = route.reversed() if inverse else route
         self._parcels = [[parcel] for parcel in self._pack()]
 
@@ -128,7 +137,8 @@ class _Exchange:
     def finish(self, agreed: Agreement) -> Any:
         samples, channel = self._samples, self._channel
         arrived = [pickle.loads(parcel) for parcel in agreed.parcels]
-        flags = dict(zip(samples.tensors, list(zip(*agreed.numbers, strict=True))[2:], strict=True))
+        _, _, *by_rank = zip(*agreed.numbers, strict=True)
+        flags = {name: reduce(operator.or_, each) for name, each in zip(samples.tensors, by_rank, strict=True)}
         objects: dict[str, list[Any]] = {}
         inputs: dict[str, Tensor] = {}
         results: dict[str, Tensor] = {}
@@ -141,20 +151,19 @@ class _Exchange:
             for name, tensor in leaf.tensors.items():
                 fact = agreed.facts[name]
                 inputs[name] = tensor.reshape(0, *fact.row_shape).to(fact.dtype) if tensor.shape == (0,) else tensor
-                moves[name] = Move(route, channel.device_for(tensor, any(flag & ON_GPU for flag in flags[name])))
                 if not leaf.ragged and self._is_small(inputs[name]):
                     results[name] = self._unpack_rows(name, inputs[name], arrived)
+                if name not in results or flags[name] & NEEDS_GRADIENT:
+                    moves[name] = Move(route, channel.device_for(tensor, bool(flags[name] & ON_GPU)))
 
-        large = [name for name in inputs if name not in results]
-        moved = move_rows(channel, [moves[name] for name in large], [inputs[name] for name in large])
-        results.update(zip(large, moved, strict=True))
+        if large := [name for name in inputs if name not in results]:
+            moved = move_rows(channel, [moves[name] for name in large], [inputs[name] for name in large])
+            results.update(zip(large, moved, strict=True))
 
-        tracked = [name for name in inputs if any(flag & NEEDS_GRADIENT for flag in flags[name])]
-        send_back = partial(
-            move_rows, channel, [Move(moves[name].route.reversed(), moves[name].wire) for name in tracked]
-        )
-        attached = with_gradients([inputs[name] for name in tracked], [results[name] for name in tracked], send_back)
-        results.update(zip(tracked, attached, strict=True))
+        if tracked := [name for name in inputs if flags[name] & NEEDS_GRADIENT]:
+            back = [Move(moves[name].route.reversed(), moves[name].wire) for name in tracked]
+            before, after = ([tensors[name] for name in tracked] for tensors in (inputs, results))
+            results.update(zip(tracked, with_gradients(before, after, partial(move_rows, channel, back)), strict=True))
 
         rebuilt = {
             path: leaf.rebuild(objects[path], [results[name] for name in leaf.tensors])
@@ -163,20 +172,23 @@ class _Exchange:
         return samples.tree.rebuild({**samples.tree.leaves, **rebuilt})
 
     def _is_small(self, tensor: Tensor) -> bool:
-        return 0 < self._most_samples * tensor.shape[1:].numel() * tensor.element_size() <= self._channel.inline_limit
+        size = self._most_samples * math.prod(tensor.shape[1:]) * tensor.itemsize
+        return 0 < size <= self._channel.inline_limit and self._most_samples <= _FEW_SAMPLES
 
     def _pack(self) -> list[bytes]:
-        out = self._route.out
+        order, bounds = self._route.out.order.tolist(), self._route.out.bounds
         parcels: list[dict[str, bytes]] = [{} for _ in range(self._channel.size)]
         for path, leaf in self._samples.leaves.items():
             if leaf.objects is not None:
-                for place, parcel in enumerate(parcels):
-                    entries = [leaf.objects[row] for row in out.of(place)]
+                for parcel, start, stop in zip(parcels, bounds, bounds[1:], strict=False):
+                    entries = [leaf.objects[row] for row in order[start:stop]]
                     parcel[path] = bytes(pickled(entries, path, refuse_gradients=torch.is_grad_enabled()))
             elif leaf.count and self._is_small(leaf.tensors[path]):
-                rows = np.asarray(host_bytes(leaf.tensors[path])).reshape(leaf.count, -1)
-                for place, parcel in enumerate(parcels):
-                    parcel[path] = rows[out.of(place)].tobytes()
+                content = host_bytes(leaf.tensors[path])
+                width = len(content) // leaf.count
+                rows = [content[row * width : (row + 1) * width] for row in order]
+                for parcel, start, stop in zip(parcels, bounds, bounds[1:], strict=False):
+                    parcel[path] = b"".join(rows[start:stop])
         return [pickle.dumps(parcel) for parcel in parcels]
 
     def _unpack_objects(self, path: str, arrived: list[dict[str, bytes]]) -> list[Any]:
@@ -184,8 +196,10 @@ class _Exchange:
         return [entries[arrival] for arrival in self._route.into.order.argsort()]
 
     def _unpack_rows(self, path: str, like: Tensor, arrived: list[dict[str, bytes]]) -> Tensor:
-        result = torch.empty(like.shape, dtype=like.dtype, device=CPU)
-        if count := len(result):
-            rows = np.frombuffer(b"".join(parcel.get(path, b"") for parcel in arrived), np.uint8).reshape(count, -1)
-            np.asarray(host_bytes(result)).reshape(count, -1)[self._route.into.order] = rows
-        return result.to(like.device)
+        if not (count := like.shape[0]):
+            return torch.empty_like(like)
+        content = memoryview(b"".join([parcel.get(path, b"") for parcel in arrived]))
+        width, rows = len(content) // count, [content] * count
+        for start, row in zip(range(0, len(content), width), self._route.into.order.tolist(), strict=True):
+            rows[row] = content[start : start + width]
+        return on(from_bytes(bytearray().join(rows), like.dtype, like.shape), like.device)

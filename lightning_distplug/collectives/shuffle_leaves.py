@@ -12,6 +12,8 @@ from lightning_distplug.collectives.packing import as_dense_tensor, is_numeric_a
 from lightning_distplug.collectives.tree import Tree, open_container
 from lightning_distplug.collectives.voxels import Voxels
 
+_SHARED = Fact("one value for the whole batch")
+
 
 class Leaf:
     """One entry a sample in `objects`, one row a sample in each of `tensors`, or both.
@@ -42,7 +44,11 @@ class _Dense(Leaf):
     def rebuild(self, objects: list[Any], tensors: list[Tensor]) -> Any:
         if not isinstance(self.value, Tensor):
             return tensors[0].numpy()
-        if not self.value.is_contiguous() and self.value.is_contiguous(memory_format=torch.channels_last):
+        if (
+            self.value.ndim == 4
+            and not self.value.is_contiguous()
+            and self.value.is_contiguous(memory_format=torch.channels_last)
+        ):
             return tensors[0].contiguous(memory_format=torch.channels_last)
         return tensors[0]
 
@@ -149,25 +155,36 @@ class Samples:
 
     def __init__(self, batch: Any, root: str) -> None:
         self.tree = Tree(batch, root, _is_leaf)
-        made = {path: _make_leaf(path, value) for path, value in self.tree.leaves.items()}
-        self.leaves = {path: leaf for path in sorted(made) if (leaf := made[path]) is not None}
-        if not self.leaves:
-            raise ValueError(f"{root} holds no samples. Pass a tensor whose first dimension is the batch.")
-        first, self.count = next(((path, leaf.count) for path, leaf in self.leaves.items() if leaf.count), (root, 0))
-        for path, leaf in list(self.leaves.items()):
-            if leaf.count != self.count and not leaf.count and isinstance(leaf, _Objects):
-                del self.leaves[path]  # beside samples, an empty list is an empty container
-            elif leaf.count != self.count:
+        self.leaves: dict[str, Leaf] = {}
+        self.tensors: dict[str, Tensor] = {}
+        self.count, first, empty_lists = 0, root, {}
+        for path in sorted(self.tree.leaves):
+            if (leaf := _make_leaf(path, self.tree.leaves[path])) is None:
+                continue
+            if not leaf.count and isinstance(leaf, _Objects):
+                empty_lists[path] = leaf
+                continue
+            if not self.leaves:
+                self.count, first = leaf.count, path
+            if leaf.count != self.count:
                 raise ValueError(
                     f"{first} has {self.count} samples but {path} has {leaf.count}. "
                     "Give every tensor and list one entry for each sample, along its first dimension."
                 )
-        self.tensors = {path: tensor for leaf in self.leaves.values() for path, tensor in leaf.tensors.items()}
+            self.leaves[path] = leaf
+            self.tensors.update(leaf.tensors)
+        if not self.count:  # beside samples, an empty list is only an empty container
+            self.leaves.update(empty_lists)
+        if not self.leaves:
+            raise ValueError(f"{root} holds no samples. Pass a tensor whose first dimension is the batch.")
 
     def facts(self) -> dict[str, Fact]:
-        facts = dict.fromkeys(self.tree.leaves, Fact("one value for the whole batch"))
-        facts.update((path, Fact(kind)) for path, kind in self.tree.kinds.items())
+        facts = dict.fromkeys(self.tree.leaves, _SHARED)
+        for path, kind in self.tree.kinds.items():
+            facts[path] = Fact(kind)
         for path, leaf in self.leaves.items():
-            facts[path] = Fact(leaf.kind)
-            facts.update((name, Fact.of_tensor(tensor, leaf.kind)) for name, tensor in leaf.tensors.items())
+            if path not in leaf.tensors:
+                facts[path] = Fact(leaf.kind)
+            for name, tensor in leaf.tensors.items():
+                facts[name] = Fact.of_tensor(tensor, leaf.kind)
         return facts

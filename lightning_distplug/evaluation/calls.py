@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_distplug._lightning.replacing import replaced
 from lightning_distplug.collectives.agreement import CollectiveError, require_same
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.collectives.group import Group, global_ranks, name_ranks, world_size
+from lightning_distplug.collectives.group import Group, membership, name_ranks, world_size
 from lightning_distplug.evaluation.meetings import Meetings
 
 # Methods of `ProcessGroup`, which every function of `torch.distributed` ends in. Their names vary by version.
@@ -49,7 +49,7 @@ class Calls:
 
     def _roll_call(self, group: Group) -> list[int]:
         present = self._announce(group, None)
-        return global_ranks(group) if present is None else present
+        return membership(group).ranks if present is None else present
 
     def _guarded(self, name: str) -> Callable[..., Any]:
         method = getattr(dist.ProcessGroup, name)
@@ -63,7 +63,7 @@ class Calls:
 
     def _announce(self, group: Group, raw: str | None) -> list[int] | None:
         """Return the ranks that make the same call, or `None` if no meeting is needed."""
-        meetings, members = self._meetings, tuple(global_ranks(group))
+        meetings, members = self._meetings, tuple(membership(group).ranks)
         everyone = len(members) == world_size()
         if meetings.in_session or threading.current_thread() is not self._thread:
             return None

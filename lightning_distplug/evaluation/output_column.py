@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from lightning_distplug.collectives.agreement import CollectiveError
-from lightning_distplug.collectives.group import name_ranks
+from lightning_distplug.collectives.group import CPU, name_ranks
+from lightning_distplug.collectives.packing import from_buffer, host_bytes, is_dense, moved
 
 
 def is_rows(node: Any) -> bool:
@@ -50,9 +51,15 @@ class Summary:
 
 
 class Column:
+    """Keeps a detached copy of each batch's rows, on the CPU."""
+
     def __init__(self) -> None:
         self.summary = Summary()
-        self._chunks: list[tuple[Any, int]] = []  # each batch's rows, and its count of repeated samples
+        # Tensors go into one buffer that grows in place: joining them at the end would hold them twice.
+        self._tensor_bytes = bytearray()
+        self._tensor_shapes: list[torch.Size] = []
+        self._other_rows: list[Any] = []
+        self._padding = 0  # repeated samples, which always come last
 
     @staticmethod
     def count_rows(value: Any) -> int:
@@ -62,32 +69,45 @@ class Column:
         if padding and padding == samples:
             return
         summary, rows = self.summary, _as_rows(value)
-        if isinstance(rows, list):
-            summary.kinds.add("None" if value is None else "a list" if _has_rows(value) else "a single object")
-        elif rows.shape != (0,) or not summary.row_shapes:
-            summary.empty = rows.new_empty(0) if isinstance(rows, Tensor) else np.empty(0, rows.dtype)
-        if not isinstance(rows, list) and rows.shape != (0,):
-            is_text = isinstance(rows, np.ndarray) and rows.dtype.kind in "SU"
-            summary.kinds.add("a text array" if is_text else f"{type(rows).__name__} of {rows.dtype}")
-            summary.row_shapes.add(tuple(rows.shape[1:]))
         summary.per_sample &= len(rows) == samples
         summary.per_batch &= not _has_rows(value)
         summary.holds_padding |= padding > 0
-        self._chunks.append((rows, padding))
+        self._padding += padding
+        if isinstance(rows, list):
+            summary.kinds.add("None" if value is None else "a list" if _has_rows(value) else "a single object")
+            self._other_rows.append(moved(rows, CPU))
+            return
+        if rows.shape == (0,) and summary.row_shapes:
+            return
+        is_tensor = isinstance(rows, Tensor)
+        summary.empty = torch.empty(0, dtype=rows.dtype, device=CPU) if is_tensor else np.empty(0, rows.dtype)
+        if rows.shape == (0,):
+            return
+        is_text = not is_tensor and rows.dtype.kind in "SU"
+        summary.kinds.add("a text array" if is_text else f"{type(rows).__name__} of {rows.dtype}")
+        summary.row_shapes.add(tuple(rows.shape[1:]))
+        if is_tensor:
+            self._tensor_bytes += host_bytes(rows)
+            self._tensor_shapes.append(rows.shape)
+        else:
+            self._other_rows.append(rows)
 
-    def take(self, agreed: Summary) -> Any:
-        """Return this rank's rows as one leaf for `gather`, and let go of them."""
-        chunks = [
-            rows[: len(rows) - padding] if padding and agreed.per_sample else rows for rows, padding in self._chunks
-        ]
-        chunks, self._chunks = [rows for rows in chunks if len(rows)], []
-        if len(agreed.row_shapes) > 1:  # such as batches that were padded to different lengths
-            return list(itertools.chain.from_iterable(chunks))
-        if not chunks:
-            return agreed.empty
-        if isinstance(chunks[0], list):
-            return list(itertools.chain.from_iterable(chunks))
-        return torch.cat(chunks) if isinstance(chunks[0], Tensor) else np.concatenate(chunks)
+    def rows(self, agreed: Summary) -> Any:
+        """Return this rank's rows as one leaf for `gather`."""
+        ragged = len(agreed.row_shapes) > 1  # such as batches that were padded to different lengths
+        rows: Any
+        if shapes := self._tensor_shapes:
+            flat = from_buffer(self._tensor_bytes).view(agreed.empty.dtype) if self._tensor_bytes else agreed.empty
+            if ragged:
+                batches = zip(flat.split([shape.numel() for shape in shapes]), shapes, strict=True)
+                rows = [row for batch, shape in batches for row in batch.view(shape)]
+            else:
+                rows = flat.view(sum(shape[0] for shape in shapes), *shapes[0][1:])
+        elif ragged or not agreed.row_shapes:
+            rows = list(itertools.chain.from_iterable(self._other_rows)) if agreed.kinds else agreed.empty
+        else:
+            rows = np.concatenate(self._other_rows) if self._other_rows else agreed.empty
+        return rows[: -self._padding] if self._padding and agreed.per_sample else rows
 
 
 def _has_rows(value: Any) -> bool:
@@ -96,7 +116,7 @@ def _has_rows(value: Any) -> bool:
 
 def _as_rows(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return list(value.unbind()) if value.is_nested else torch.atleast_1d(value).as_subclass(Tensor)
+        return torch.atleast_1d(value.as_subclass(Tensor)) if is_dense(value) else list(value.unbind())
     if isinstance(value, (np.ndarray, np.number, np.bool_)):
         return np.array(value, ndmin=1)
     return list(value) if is_rows(value) else [value]

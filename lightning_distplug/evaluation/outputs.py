@@ -9,9 +9,9 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_distplug.collectives.agreement import CollectiveError, preparing, require_same, share
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.collectives.destination import Dst
+from lightning_distplug.collectives.destination import Dst, parse_destination
 from lightning_distplug.collectives.gather import gather_over
-from lightning_distplug.collectives.packing import CPU, moved
+from lightning_distplug.collectives.group import CPU
 from lightning_distplug.collectives.tree import Tree
 from lightning_distplug.evaluation.output_column import Column, Summary, is_rows
 from lightning_distplug.evaluation.sample_order import Origin
@@ -48,13 +48,12 @@ class Outputs:
         if odd := tree.leaves.keys() ^ self._columns.keys():
             self._problem = f"only some steps return {min(odd)}. Return the same structure from each step, or None."
             return
-        chunks = {path: moved(leaf, CPU) for path, leaf in tree.leaves.items()}
         indices, count, padding = origin or (None, None, 0)
         if origin is not None and count is None:  # the dataset made the batch, and its rows share one index
-            count = max(map(Column.count_rows, chunks.values()), default=1)
+            count = max(map(Column.count_rows, tree.leaves.values()), default=1)
             indices, padding = None if indices is None else np.full(count, indices[0]), count * padding
-        for path, chunk in chunks.items():
-            self._columns[path].add(chunk, count, padding)
+        for path, leaf in tree.leaves.items():
+            self._columns[path].add(leaf, count, padding)
         self._indices.append(None if indices is None else indices[: len(indices) - padding])
 
     def join(self, channel: Channel, dst: Dst) -> Any:
@@ -80,8 +79,9 @@ class Outputs:
         joined = {}
         for path, summary in summaries.items():
             _check_rows(path, summary, reordered=order is not None)
-            rows = self._columns.pop(path, Column()).take(summary)
-            rows = gather_over(channel, rows, dst=dst, call=_CALL, root=path)
+            rows = self._columns.pop(path, Column()).rows(summary)
+            if channel.peers or parse_destination(dst).device not in (None, CPU):
+                rows = gather_over(channel, rows, dst=dst, call=_CALL, root=path)
             if rows is not None and order is not None and summary.per_sample:
                 rows = [rows[index] for index in order.tolist()] if isinstance(rows, list) else rows[order]
             joined[path] = rows if summary.kinds != {"None"} else None

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import lightning_distplug as dp
+from lightning_distplug.collectives import allocation
 from tests.ranks import run_ranks
 from tests.same import assert_same
 
@@ -81,6 +82,18 @@ def test_a_result_on_huge_pages_is_an_ordinary_tensor():
         assert result.grad.min() == 1
 
     run_ranks(2, check)
+
+
+def test_memory_is_reused_only_when_nothing_refers_to_it():
+    allocation.freed.clear()
+    first = dp.gather(torch.zeros(2 << 20))
+    address, kept = first.data_ptr(), first[5:].numpy()
+    del first
+    second = dp.gather(torch.ones(2 << 20))
+    assert second.data_ptr() != address
+    assert not kept.any()
+    del kept
+    assert dp.gather(torch.ones(2 << 20)).data_ptr() == address
 
 
 def test_scalars_are_stacked_and_a_bare_empty_tensor_goes_with_anything(on_ranks):
