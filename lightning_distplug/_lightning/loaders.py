@@ -3,12 +3,12 @@
 import copy
 from typing import Any
 
-from lightning.fabric.utilities.data import _set_sampler_epoch as set_sampler_epoch
+from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-__all__ = ["index_sampler", "is_indexed", "pads", "set_sampler_epoch", "with_attributes", "with_index_sampler"]
+set_sampler_epoch = _set_sampler_epoch
 
 
 def is_indexed(loader: object) -> bool:
@@ -28,6 +28,13 @@ def with_index_sampler(loader: DataLoader, sampler: Any) -> DataLoader:
     # Prediction writers get their indices from this wrapper.
     predicts = isinstance(loader.batch_sampler, _IndexBatchSamplerWrapper)
     return with_attributes(loader, batch_sampler=_IndexBatchSamplerWrapper(sampler) if predicts else sampler)
+
+
+def for_prediction(loader: DataLoader) -> DataLoader:
+    """Keep the last batch and record indices, as Lightning does. Its way fails on a positional `batch_size`."""
+    batch_sampler: Any = copy.copy(loader.batch_sampler)
+    batch_sampler.drop_last = False
+    return with_attributes(loader, batch_sampler=_IndexBatchSamplerWrapper(batch_sampler))
 
 
 def with_attributes(loader: DataLoader, **attributes: Any) -> DataLoader:

@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch.loops import _EvaluationLoop, _PredictionLoop
 from lightning.pytorch.trainer.states import RunningStage
 
+from lightning_distplug._lightning.loaders import for_prediction, is_indexed
 from lightning_distplug._lightning.replacing import replaced
 from lightning_distplug._lightning.results import LocalResults
 
@@ -55,6 +56,8 @@ class ObservedLoop:
 
         def prepare(dataloader: Any, shuffle: bool, mode: RunningStage) -> Any:
             def as_on_one_device(loader: Any) -> Any:
+                if mode == RunningStage.PREDICTING and is_indexed(loader) and loader.batch_size is not None:
+                    return for_prediction(loader)
                 with replaced(self.trainer._accelerator_connector, "use_distributed_sampler", False):
                     return stock(loader, shuffle, mode)
 

@@ -1,13 +1,16 @@
 """Facts that Lightning keeps but does not publish."""
 
+import signal
+import time
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.fabric.utilities.apply_func import convert_to_tensors
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from lightning.fabric.utilities import apply_func
+from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
 from lightning.pytorch.utilities import CombinedLoader
 
-__all__ = ["active_loaders", "convert_to_tensors", "in_training_batch", "runs_in_child", "shards_data"]
+convert_to_tensors = apply_func.convert_to_tensors
 
 
 def active_loaders(trainer: pl.Trainer) -> tuple[list[Any], bool]:
@@ -20,6 +23,15 @@ def active_loaders(trainer: pl.Trainer) -> tuple[list[Any], bool]:
 
 def in_training_batch(trainer: pl.Trainer) -> bool:
     return trainer.training and trainer._logger_connector._first_loop_iter is not None
+
+
+def ranks_ended_by_signal(strategy: ParallelStrategy) -> dict[int, signal.Signals]:
+    """Return the ranks that this process started and a signal has ended."""
+    children = strategy.launcher.procs if isinstance(strategy.launcher, _SubprocessScriptLauncher) else []
+    if children:
+        time.sleep(0.2)  # a process's connections close just before its status is known
+    codes = {strategy.global_rank + 1 + index: child.poll() or 0 for index, child in enumerate(children)}
+    return {rank: signal.Signals(-code) for rank, code in codes.items() if code < 0}
 
 
 def runs_in_child(trainer: pl.Trainer) -> bool:

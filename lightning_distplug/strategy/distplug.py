@@ -1,16 +1,20 @@
 """The public strategy: its options, its devices and its registered names."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 from lightning.pytorch.strategies import StrategyRegistry
 
 from lightning_distplug._lightning.connector import devices_given_to_trainer
+from lightning_distplug._lightning.trainer_state import ranks_ended_by_signal
 from lightning_distplug.devices.errors import DeviceError, quote
 from lightning_distplug.devices.grammar import DevicesInput, parse_devices
 from lightning_distplug.optimizations import Optimization
 from lightning_distplug.strategy.exact import ExactStrategy
 from lightning_distplug.strategy.placement import early_devices, place
+
+_log = logging.getLogger(__name__)
 
 _START_METHODS = {
     "distplug": "popen",
@@ -61,6 +65,13 @@ class DistPlugStrategy(ExactStrategy):
         if trainer_devices is not None:
             place(self, self._device_spec, trainer_devices)
         super().set_world_ranks()
+
+    def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
+        # A killed rank says nothing, and the others report only a closed connection.
+        for rank, cause in ranks_ended_by_signal(self).items():
+            hint = " The system does that when it runs out of memory." if cause.name == "SIGKILL" else ""
+            _log.error("Rank %d was ended by %s.%s", rank, cause.name, hint)
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:

@@ -102,7 +102,12 @@ def test_workers():
     compare(2, lambda: loader(11, num_workers=2, persistent_workers=True, shuffle=True))
 
 
-def test_predict_drops_nothing():
+def test_predict_drops_nothing_and_takes_a_loader_from_a_hook():
+    class Hooked(Scorer):
+        def predict_dataloader(self):
+            return DataLoader(Samples(10), 4, drop_last=True)
+
+    assert len(seen(run_ranks(3, evaluate, lambda: None, "predict", Hooked))) == 10
     assert len(seen(compare(3, lambda: loader(10, drop_last=True), "predict"))) == 10
 
 
