@@ -1,0 +1,1 @@
+"""Demos that need no download."""
