@@ -1,0 +1,83 @@
+import csv
+import importlib
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from lightning_distplug.cli import DistPlugCLI
+from tests.commands import ROOT
+from tests.ranks import run_ranks
+
+EXAMPLES = ROOT / "examples"
+
+
+def example(name):
+    sys.path.insert(0, str(EXAMPLES))
+    return importlib.import_module(name)
+
+
+def devices():
+    return f"{dist.get_world_size()}xcpu"
+
+
+@pytest.mark.slow
+def test_moco_with_a_resnet_stops_and_resumes():
+    def fit(epochs, *flags):
+        small = ["--data.images=32", "--data.batch_size=8", "--model.queue_size=32", "--trainer.logger=false"]
+        config = ["--config", str(EXAMPLES / "moco_resnet.yaml"), f"--trainer.max_epochs={epochs}"]
+        cli = DistPlugCLI(args=["fit", *config, *small, *flags], save_config_callback=None)
+        return cli.model.state_dict(), cli.trainer.callback_metrics["knn_accuracy"].item()
+
+    def check():
+        example("moco_resnet")
+        sys.argv[1:] = []
+        fit(1)
+        resumed, whole = fit(2, "--ckpt_path=moco_checkpoints/last.ckpt"), fit(2)
+        assert 11e6 < sum(each.numel() for name, each in whole[0].items() if "encoder_q.0" in name) < 11.3e6
+        torch.testing.assert_close(resumed, whole)
+        return whole[1]
+
+    first, second = run_ranks(2, check, deadline=240)
+    assert 0 < first == second
+
+
+@pytest.mark.slow
+def test_a_pretrained_classifier_writes_the_same_file_on_one_and_three_ranks(tmp_path):
+    from huggingface_hub import snapshot_download
+
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    try:
+        folder = snapshot_download(
+            name, allow_patterns=["config.json", "tokenizer_config.json", "vocab.txt", "model.safetensors"]
+        )
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {error}")
+    verdicts = {"POSITIVE": 'a "wonderful", moving film', "NEGATIVE": "dull and far too long"}
+    labels = ["POSITIVE" if index % 3 else "NEGATIVE" for index in range(17)]
+    texts = [f"{'truly ' * (index * 5 % 7)}{verdicts[label]}" for index, label in enumerate(labels)]
+    (tmp_path / "in.txt").write_text("\n".join(texts))
+
+    def score(out):
+        example("score_texts").main([str(tmp_path / "in.txt"), str(out), "--devices", devices(), "--model", folder])
+
+    for ranks in (1, 3):
+        run_ranks(ranks, score, tmp_path / f"{ranks}.csv", deadline=240)
+    written = (tmp_path / "3.csv").read_text()
+    assert written == (tmp_path / "1.csv").read_text()
+    assert [(row["text"], row["label"]) for row in csv.DictReader(written.splitlines())] == list(
+        zip(texts, labels, strict=True)
+    )
+
+
+def test_a_contrastive_loss_trains_as_on_one_device():
+    def train():
+        return example("contrastive_loss").main(devices()).state_dict()
+
+    torch.testing.assert_close(run_ranks(3, train), run_ranks(1, train) * 3)
+
+
+def test_point_clouds_learn_to_match_their_voxels():
+    first, later = run_ranks(2, lambda: [example("point_clouds").main(devices(), epochs) for epochs in (1, 6)])[0]
+    assert later < first / 2
