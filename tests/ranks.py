@@ -54,8 +54,6 @@ def run_ranks(world_size, function, *args, deadline=90, backend="gloo", **kwargs
         finally:
             for process in processes:
                 _end(process)
-        for rank in range(world_size):
-            print((folder / f"output{rank}").read_text(errors="replace"), end="")
         return [pickle.loads((folder / f"result{rank}").read_bytes()) for rank in range(world_size)]
 
 
