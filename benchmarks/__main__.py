@@ -1,0 +1,59 @@
+"""Run the benchmarks, and write their page and plot."""
+
+import argparse
+import importlib
+import os
+import platform
+import re
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+SECTIONS = {
+    "collectives": "Gather and shuffle",
+    "scaling": "Bytes at scale",
+    "evaluation": "Exact evaluation",
+    "optimizations": "Optimisations",
+    "rank_logging": "Logging",
+}
+INTRODUCTION = """# Benchmarks
+
+`make bench` writes this page. In an environment with the `bench` extra, `python -m benchmarks` does the same from
+the root of a clone; `--only` redoes some sections, and `--devices cuda:0-3` runs on NCCL. It needs Linux and about
+8 GB of memory.
+
+Contenders take turns within one run, and a time is the slowest rank's median. Each rank has one thread. With more
+ranks than cores, a round trip also waits for the scheduler, so small payloads vary most between runs.
+"""
+
+
+def setting(devices: str) -> str:
+    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
+    gpu = f", {torch.cuda.get_device_name()}" if "cpu" not in devices else ", gloo on loopback"
+    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "lightning", "torchmetrics", "monai"))
+    cores = len(os.sched_getaffinity(0))
+    return f"*{processor[0]}, {cores} cores{gpu}; Python {platform.python_version()}, {packages}.*"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--devices", default="cpu", help='"cpu", or GPUs such as "cuda:0-3"')
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--out", type=Path, default="docs", help="the folder of the page and the plot")
+    parser.add_argument("--quick", action="store_true", help="check that they run; the figures mean little")
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    page = args.out / "benchmarks.md"
+    sections = dict(re.findall(r"(?ms)^## (.*?)\n(.*?)(?=^## |\Z)", page.read_text())) if page.exists() else {}
+    for name in args.only:
+        options = {"plot": args.out / "speed.png"} if name == "collectives" else {}
+        text = importlib.import_module(f"benchmarks.{name}").run(args.devices, args.quick, **options)
+        print(text, end="\n\n", flush=True)
+        sections[SECTIONS[name]] = text if name == "scaling" else f"{setting(args.devices)}\n\n{text}"
+        parts = [f"## {title}\n\n{sections[title].strip()}\n" for title in SECTIONS.values() if title in sections]
+        page.write_text("\n".join([INTRODUCTION, *parts]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,160 @@
+"""Error and cost of exact evaluation, beside stock DDP."""
+
+from functools import partial
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+import torchmetrics as tm
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+import lightning_distplug as dp
+from benchmarks.measure import Machine, median_times, ms, now, peak_bytes, table, verdict, worst
+from tests.ranks import QUIET
+
+STRATEGIES = ("distplug", "ddp")
+
+
+class Classifier(pl.LightningModule):
+    def __init__(self) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(64, 512), nn.BatchNorm1d(512), nn.ReLU(), nn.Linear(512, 10))
+        self.accuracy, self.auroc = tm.Accuracy("multiclass", num_classes=10), tm.AUROC("binary")
+
+    def training_step(self, batch: list[Tensor]) -> Tensor:
+        return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    def validation_step(self, batch: list[Tensor]) -> None:
+        logits = self.net(batch[0])
+        self.accuracy.update(logits, batch[1])
+        self.auroc.update(logits.softmax(1)[:, ::2].sum(1), (batch[1] % 2 == 0).long())
+        self.log("loss", nn.functional.cross_entropy(logits, batch[1]), sync_dist=True)
+        self.log_dict({"accuracy": self.accuracy, "auroc": self.auroc})
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+def digits(count: int, batch_size: int) -> DataLoader:
+    data = load_digits()
+    rows = torch.arange(count) % len(data.target)
+    return DataLoader(TensorDataset(torch.tensor(data.data).float()[rows], torch.tensor(data.target)[rows]), batch_size)
+
+
+def scores(device: torch.device | None, machine: Machine, strategy: str) -> dict[str, float]:
+    where = {"accelerator": machine.accelerator, "devices": 1} if device is None else machine.trainer_args()
+    return pl.Trainer(strategy=strategy, **where, **QUIET).validate(Classifier(), digits(101, 8), verbose=False)[0]
+
+
+def errors(machine: Machine, quick: bool) -> str:
+    (oracle,) = machine.run(1, lambda _: scores(None, machine, "auto"))
+    rows = []
+    for ranks in machine.rank_counts([2] if quick else [2, 3, 4, 8]):
+        results = [machine.run(ranks, scores, machine, strategy) for strategy in STRATEGIES]
+        gaps = [max(abs(each[name] - oracle[name]) for each in result) for result in results for name in oracle]
+        rows.append([ranks, *(f"{gap:.0e}" if gap else "0" for gap in gaps)])
+    return table(["ranks", *(f"{who}: {name}" for who in ("ours", "stock") for name in oracle)], rows)
+
+
+class StepTimer(pl.Callback):
+    def on_train_epoch_start(self, *_: Any) -> None:
+        self.start = now()
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, *_: Any) -> None:
+        self.seconds = (now() - self.start) / trainer.num_training_batches
+
+
+def time_loops(device: torch.device, machine: Machine, rounds: int) -> dict[str, float]:
+    ranks = dist.get_world_size()
+    held_out, train = digits(6400 * ranks + 65, 64), digits(1280 * ranks, 64)
+    steps: dict[str, list[float]] = {strategy: [] for strategy in STRATEGIES}
+
+    def fit(strategy: str) -> None:
+        timer = StepTimer()
+        trainer = pl.Trainer(strategy=strategy, callbacks=timer, max_epochs=1, **machine.trainer_args(), **QUIET)
+        trainer.fit(Classifier(), train)
+        steps[strategy].append(timer.seconds)
+
+    trainers = {strategy: pl.Trainer(strategy=strategy, **machine.trainer_args(), **QUIET) for strategy in STRATEGIES}
+    runs = {
+        f"validation {name}": partial(each.validate, Classifier(), held_out, verbose=False)
+        for name, each in trainers.items()
+    }
+    median_times({strategy: partial(fit, strategy) for strategy in STRATEGIES}, 3 * rounds)
+    medians = {f"training step {name}": torch.tensor(each[1:]).median().item() for name, each in steps.items()}
+    return {**median_times(runs, rounds), **medians}
+
+
+def cost(machine: Machine, quick: bool) -> str:
+    rows = []
+    for ranks in machine.rank_counts([2] if quick else [2, 4]):
+        times = worst(machine.run(ranks, time_loops, machine, 1 if quick else 31))
+        for work, bound in (("validation", 1.05), ("training step", 1.02)):
+            ours, stock = (times[f"{work} {strategy}"] for strategy in STRATEGIES)
+            rows.append(
+                [
+                    work,
+                    ranks,
+                    ms(ours),
+                    ms(stock),
+                    f"{ours / stock:.3f}x",
+                    f"{bound}x, {verdict(ours <= bound * stock)}",
+                ]
+            )
+    return table(["work", "ranks", "ours, ms", "stock, ms", "ratio", "target"], sorted(rows, reverse=True))
+
+
+class Numbers(Dataset):
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitems__(self, indices: list[int]) -> Tensor:
+        return torch.tensor(indices)
+
+
+class Embedder(pl.LightningModule):
+    def validation_step(self, ids: Tensor) -> dict[str, Tensor]:
+        return {"features": ids.float()[:, None].repeat(1, 64), "id": ids}
+
+
+def measure_outputs(device: torch.device, machine: Machine, count: int) -> dict[str, float]:
+    def validate(rows: int) -> dict[str, Tensor]:
+        outputs = dp.GatherOutputs()
+        trainer = pl.Trainer(strategy="distplug", callbacks=outputs, **machine.trainer_args(), **QUIET)
+        trainer.validate(Embedder(), DataLoader(Numbers(rows), 256, collate_fn=lambda ids: ids), verbose=False)
+        return outputs.outputs[0]
+
+    assert torch.equal(validate(2000)["id"], torch.arange(2000))
+    peak = peak_bytes(partial(validate, count), torch.device("cpu"))
+    return {"memory": peak / (count * (64 * 4 + 8)), **median_times({"time": partial(validate, count)}, 5)}
+
+
+def outputs(machine: Machine, quick: bool) -> str:
+    rows = []
+    for ranks in machine.rank_counts([2] if quick else [2, 4]):
+        for count in [100_000] if quick else [100_000, 1_000_000]:
+            used = worst(machine.run(ranks, measure_outputs, machine, count))
+            rows.append([ranks, f"{count:,}", ms(used["time"]), f"{used['memory']:.2f}x", verdict(used["memory"] <= 2)])
+    return table(["ranks", "rows", "validation, ms", "peak memory / result", "target of 2x"], rows)
+
+
+def run(devices: str = "cpu", quick: bool = False) -> str:
+    machine = Machine(devices)
+    return "\n\n".join(
+        [
+            "Distance from the one-device score on the worst rank, for an untrained MLP on 101 digits in batches of 8:",
+            errors(machine, quick),
+            "Time of a whole `trainer.validate` of about 100 batches of 64 a rank, and of a training step. The model "
+            "is a small MLP, so any overhead shows.",
+            cost(machine, quick),
+            "`GatherOutputs`, with rows of 64 floats and an id:",
+            outputs(machine, quick),
+        ]
+    )

@@ -1,0 +1,109 @@
+"""Launch ranks, time contenders in turn, and read peak memory."""
+
+import ctypes
+import gc
+import random
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import lightning_distplug as dp
+from lightning_distplug.collectives import allocation
+from tests.ranks import run_ranks
+
+
+class Machine:
+    """What a device string offers: "cpu" runs any rank count on gloo, "cuda:0-3" up to four ranks on NCCL."""
+
+    def __init__(self, devices: str) -> None:
+        spec = dp.parse_devices(devices)
+        spec.trainer_args()
+        if spec.accelerator not in ("cpu", "cuda"):
+            raise ValueError(f'Cannot benchmark on {devices!r}. Give "cpu", or GPUs such as "cuda:0-3".')
+        self.accelerator = spec.accelerator
+        self._most = spec.devices if spec.accelerator == "cpu" and spec.devices != 1 else 8
+        if spec.accelerator == "cuda":
+            every = range(torch.cuda.device_count() if spec.devices in (-1, "auto") else 0)
+            self._gpus = spec.devices if isinstance(spec.devices, list) else list(every or range(spec.devices))
+            self._most = len(self._gpus)
+
+    def rank_counts(self, wanted: Iterable[int]) -> list[int]:
+        return [count for count in wanted if count <= self._most] or [self._most]
+
+    def trainer_args(self) -> dict[str, Any]:
+        count = dist.get_world_size()
+        return {"accelerator": self.accelerator, "devices": count if self.accelerator == "cpu" else self._gpus[:count]}
+
+    def run(self, ranks: int, function: Callable[..., Any], *args: Any) -> list[Any]:
+        """Return each rank's `function(device, *args)`."""
+
+        def on_rank() -> Any:
+            if self.accelerator == "cpu":
+                return function(torch.device("cpu"), *args)
+            torch.cuda.set_device(self._gpus[dist.get_rank()])
+            return function(torch.device("cuda", torch.cuda.current_device()), *args)
+
+        return run_ranks(ranks, on_rank, deadline=3600, backend="gloo" if self.accelerator == "cpu" else "nccl")
+
+
+def median_times(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+    """Return this rank's median seconds for each. They take turns, in an order that changes; one round warms up."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    order = random.Random(0)
+    for _ in range(rounds + 1):
+        for name in order.sample(list(contenders), len(contenders)):
+            dist.barrier()
+            start = now()
+            result = contenders[name]()
+            times[name].append(now() - start)
+            del result
+    return {name: statistics.median(each[1:]) for name, each in times.items()}
+
+
+def now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def worst(by_rank: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    return {name: max(each[name] for each in by_rank) for name in by_rank[0]}
+
+
+def peak_bytes(function: Callable[[], Any], device: torch.device) -> int:
+    """Return how far memory rises while `function` runs, its result included. On the CPU it needs Linux and glibc."""
+    gc.collect()
+    allocation.freed.clear()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        function()
+        return torch.cuda.max_memory_allocated() - before
+    ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be reused unseen
+    dist.barrier()
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _resident_peak()
+    function()
+    return _resident_peak() - before
+
+
+def _resident_peak() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "**short**"
+
+
+def ms(seconds: float) -> str:
+    return f"{seconds * 1000:.{2 if seconds < 0.01 else 1 if seconds < 0.1 else 0}f}"

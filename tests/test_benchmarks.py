@@ -1,0 +1,25 @@
+"""The benchmarks' contenders do the same work. Nothing is timed here."""
+
+import torch
+
+from benchmarks import collectives, scaling
+from benchmarks.measure import Machine, peak_bytes
+
+
+def test_the_small_cases_pass_their_equality_checks():
+    def contenders(device):
+        return [sorted(case.make(device)) for case in collectives.CASES.values() if not case.large]
+
+    first, second = Machine("2xcpu").run(2, contenders)
+    assert first == second
+    assert all("ours" in names and len(names) > 1 for names in first)
+
+
+def test_peak_memory_sees_a_passing_allocation():
+    (peak,) = Machine("cpu").run(1, lambda device: peak_bytes(lambda: torch.ones(16 << 20).sum(), device))
+    assert 0.95 < peak / (64 << 20) < 1.1
+
+
+def test_only_the_header_of_a_shuffle_grows_with_the_ranks():
+    few, many = (scaling.costs(ranks)["shuffle 32x3x224x224", "ours"][1] for ranks in (8, 1024))
+    assert few < many < 1.01 * few
