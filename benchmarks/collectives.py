@@ -14,6 +14,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 import lightning_distplug as dp
 from benchmarks import peers
 from benchmarks.measure import Machine, median_times, ms, peak_bytes, table, verdict, worst
+from lightning_distplug.collectives import allocation
 from tests.same import assert_same
 
 Contenders = dict[str, Callable[[], Any]]
@@ -142,11 +143,16 @@ def draw(ratios: dict[tuple[str, int], float], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def on_fresh_memory(work: Callable[[], Any]) -> Any:
+    allocation.freed.clear()
+    return work()
+
+
 def measure_size(device: torch.device, scale: int) -> dict[str, float]:
     batch, rows = torch.rand(32 * scale, 3, 224, 224, device=device), torch.rand(16384 * scale, 256, device=device)
     ours = {"shuffle": partial(dp.shuffle, batch), "gather": partial(dp.gather, rows)}
     return {
-        **median_times(ours, 7),
+        **median_times({name: partial(on_fresh_memory, work) for name, work in ours.items()}, 5),
         "shuffle memory": peak_bytes(ours["shuffle"], device) / batch.nbytes,
         "gather memory": peak_bytes(ours["gather"], device) / (rows.nbytes * dist.get_world_size()),
         "MoCo memory": peak_bytes(partial(peers.moco_shuffle, batch), device) / batch.nbytes if scale == 1 else 0,
@@ -216,10 +222,12 @@ def run(devices: str = "cpu", quick: bool = False, plot: Path | None = None) -> 
     machine = Machine(devices)
     return "\n\n".join(
         [
-            "All results are checked equal first, and our own checks stay on. Tensors are float32.",
+            "All results are checked equal first, and our own checks stay on. Tensors are float32. Each result is "
+            "freed before the next call, as in a training loop, so ours can reuse its memory.",
             speed(machine, quick, plot),
             "### Memory",
-            "The rise in the worst rank's peak memory, result included, for the first shuffle and gather above.",
+            "The rise in the worst rank's peak memory, result included, for the first shuffle and gather above. "
+            "No memory is reused here.",
             memory(machine, quick),
             "### A whole MoCo step",
             "32 images of 3x224x224 a rank, two-layer encoders and a queue of 4096. Larger ones shrink the ratio.",

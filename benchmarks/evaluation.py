@@ -92,7 +92,7 @@ def time_loops(device: torch.device, machine: Machine, rounds: int) -> dict[str,
 def cost(machine: Machine, quick: bool) -> str:
     rows = []
     for ranks in machine.rank_counts([2] if quick else [2, 4]):
-        times = worst(machine.run(ranks, time_loops, machine, 1 if quick else 31))
+        times = worst(machine.run(ranks, time_loops, machine, 1 if quick else 21))
         for work, bound in (("validation", 1.05), ("training step", 1.02)):
             ours, stock = (times[f"{work} {strategy}"] for strategy in STRATEGIES)
             rows.append(

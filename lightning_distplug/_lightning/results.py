@@ -1,9 +1,10 @@
 """What `self.log` collects in evaluation, with Lightning's own syncing taken out and the raw state laid open."""
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 from lightning.pytorch.trainer.connectors.logger_connector.result import (
@@ -43,6 +44,7 @@ class LocalResults(_ResultCollection):
         self.before_read: Callable[[bool], None] | None = None
         self.unmerged_step_keys: set[str] = set()
 
+    @torch.compiler.disable
     def log(self, *args: Any, **kwargs: Any) -> None:
         super().log(*args, **{**kwargs, "sync_dist_fn": _Sync.no_op})
 
@@ -123,6 +125,15 @@ class LocalResults(_ResultCollection):
             weight=weight,
             options=dataclasses.replace(meta, _sync=_Sync(_should=True)),
         )
+
+
+def log_shared_values(trainer: pl.Trainer, values: Mapping[str, float]) -> None:
+    """Log, in an epoch-end hook, numbers that all ranks have. Lightning 2.5's `self.log` refuses a loader's suffix."""
+    results, hook = trainer._results, trainer.lightning_module._current_fx_name
+    assert results is not None and hook is not None
+    for name, value in values.items():
+        tensor = torch.tensor(value, dtype=_get_default_dtype(), device=trainer.strategy.root_device)
+        results.log(hook, name, tensor, reduce_fx=torch.max, sync_dist=True)  # unlike a mean, free of rounding
 
 
 def _syncs_each_step(result: _ResultMetric) -> bool:

@@ -14,6 +14,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_distplug._lightning.loaders import pads
 from lightning_distplug._lightning.replacing import replaced
+from lightning_distplug._lightning.results import log_shared_values
 from lightning_distplug._lightning.trainer_state import active_loaders, runs_in_child
 from lightning_distplug.callbacks.handover import Handover
 from lightning_distplug.collectives.agreement import share
@@ -57,6 +58,7 @@ class GatherOutputs(pl.Callback):
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if self._rank is not None and self._rank >= trainer.world_size:
             raise ValueError(f"dst={self.dst!r} names no rank: there are {trainer.world_size}. Name a lower one.")
+        self._handover.start_run(runs_in_child(trainer), replaces=_stage(trainer) in self.stages)
         if _stage(trainer) in self.stages:
             process = trainer.strategy.process_dataloader
 
@@ -167,8 +169,7 @@ def _numbers(returned: Any) -> dict[str, float]:
 
 def _log(trainer: pl.Trainer, values: Mapping[str, float]) -> None:
     if not trainer.predicting:
-        # All ranks hold the same numbers, and their maximum is free of rounding.
-        trainer.lightning_module.log_dict(values, sync_dist=True, reduce_fx="max", add_dataloader_idx=False)
+        log_shared_values(trainer, values)
     elif values:  # Lightning has no `self.log` in predict
         trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items()})
         for logger in trainer.loggers:

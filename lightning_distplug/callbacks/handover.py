@@ -16,8 +16,13 @@ class Handover:
 
     def __init__(self) -> None:
         self._path = Path(tempfile.gettempdir(), f"distplug-{uuid.uuid4().hex}")
-        self._parent = os.getpid()
-        weakref.finalize(self, _remove, self._path, self._parent)
+        self._in_child = False
+        weakref.finalize(self, _remove, self._path, os.getpid())
+
+    def start_run(self, in_child: bool, replaces: bool) -> None:
+        self._in_child = in_child
+        if replaces:
+            self._path.unlink(missing_ok=True)  # an earlier run's, which nobody read
 
     def leave(self, result: Any) -> None:
         with open(self._path, "wb", opener=partial(os.open, mode=0o600)) as file:
@@ -25,7 +30,7 @@ class Handover:
 
     def collect(self, otherwise: Any) -> Any:
         """Return what a rank has left since the last call, if this is the parent."""
-        if os.getpid() != self._parent or not self._path.exists():
+        if self._in_child or not self._path.exists():
             return otherwise
         result = torch.load(self._path, map_location="cpu", weights_only=False)
         self._path.unlink()

@@ -22,18 +22,18 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     size = math.prod(shape) * dtype.itemsize
     if device.type != "cpu" or size < _HUGE_PAGE_BYTES:
         return torch.empty(shape, dtype=dtype, device=device)
-    memory = _reusable(size)
-    lease = (np.empty(size, np.uint8) if memory is None else memory)[:size]  # lives as long as the tensor's storage
+    memory = _memory_for(size)
+    lease = memory[:size]  # lives as long as the tensor's storage
     if size <= _REUSED_BYTES:
-        weakref.finalize(lease, freed.append, lease.base)
+        weakref.finalize(lease, freed.append, memory)
     return torch.from_numpy(lease).view(dtype).view(shape).detach()
 
 
-def _reusable(size: int) -> np.ndarray | None:
+def _memory_for(size: int) -> np.ndarray:
     with contextlib.suppress(IndexError):  # another thread took the last one
         for _ in range(len(freed)):
             memory = freed.popleft()
             if size <= len(memory) <= size + size // 8:
                 return memory
             freed.append(memory)
-    return None
+    return np.empty(size, np.uint8)

@@ -36,6 +36,7 @@ class Calls:
         self._meetings = meetings
         self._thread = threading.current_thread()
         self.made_in_steps = False  # by any rank
+        self.missed_in_steps = False  # by a rank that had no such step
         meetings.listeners["call"] = self._check
 
     @contextmanager
@@ -99,6 +100,7 @@ class Calls:
                 made = {rank: present[rank][0].raw or "a gather" for rank in members}
                 require_same("The torch.distributed call in evaluation", made, _FIX)
             self.made_in_steps |= in_step and call.raw != "barrier"
+            self.missed_in_steps |= in_step and bool(absent)
 
 
 def _describe(name: str, args: tuple[Any, ...]) -> str:

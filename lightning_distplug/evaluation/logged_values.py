@@ -88,13 +88,20 @@ class LoggedValues:
             already_global = not entry.synced and entry.reduction == "sum" and self._calls.made_in_steps
             return _reduced([busiest] if already_global else list(parts.values()))
         with_data = {sender: part for sender, part in parts.items() if samples[sender]} or parts
+        value = _reduced([busiest])
+        differ = not np.allclose([_reduced([part]) for part in with_data.values()], value, equal_nan=True)
+        if differ and entry.synced and self._calls.missed_in_steps:
+            rank_zero_warn(
+                f"`self.log({entry.name!r}, ..., sync_dist=True)` merges values that differ between ranks. If they "
+                "come from data gathered in steps, ranks with fewer steps missed some: leave out `sync_dist`, or "
+                "use GatherOutputs."
+            )
+        if differ and not entry.synced:
+            rank_zero_warn(
+                f"`self.log({entry.name!r}, ...)` got different values on different ranks, and all ranks use one "
+                "rank's. If each covers its own rank's data, pass `sync_dist=True` to merge them."
+            )
         if not entry.synced:
-            value = _reduced([busiest])
-            if not np.allclose([_reduced([part]) for part in with_data.values()], value, equal_nan=True):
-                rank_zero_warn(
-                    f"`self.log({entry.name!r}, ...)` got different values on different ranks, and all ranks use one "
-                    "rank's. If each covers its own rank's data, pass `sync_dist=True` to merge them."
-                )
             return value
         if entry.reduction != "mean" or any(part.weight != 1 for part in parts.values()):
             return _reduced(list((parts if entry.reduction in ("sum", "mean") else with_data).values()))

@@ -40,9 +40,10 @@ def forget_results(module: nn.Module) -> None:
 
 def _sync_states(metric: Metric, channel: Channel) -> None:
     local = {name: _packed(metric, name) for name in metric._reductions}
-    gathered = gather_over(channel, (metric.update_count, local), concat=False, call=type(metric).__name__)
-    gathered[channel.me] = (metric.update_count, local)  # keeps our own part in the autograd graph
-    # A state that was never updated is only its default, which can have another shape, and would skew a mean.
+    # A state that is only its default can have another shape, and would skew a mean.
+    updates = metric.update_count or int(not _is_untouched(metric))
+    gathered = gather_over(channel, (updates, local), concat=False, call=type(metric).__name__)
+    gathered[channel.me] = (updates, local)  # keeps our own part in the autograd graph
     updated = [(count, states) for count, states in gathered if count] or [(1, states) for _, states in gathered]
     for name, reduction in metric._reductions.items():
         parts = [states[name] for _, states in updated]
@@ -55,9 +56,21 @@ def _sync_states(metric: Metric, channel: Channel) -> None:
         elif reduction is dim_zero_mean:
             merged = sum(count * states[name][0] for count, states in updated) / sum(count for count, _ in updated)
         else:
-            merged = torch.stack([state for (state,) in parts])
+            merged = torch.stack(torch.broadcast_tensors(*(state for (state,) in parts)))
             merged = reduction(merged) if callable(reduction) else merged
         setattr(metric, name, merged)
+
+
+def _is_untouched(metric: Metric) -> bool:
+    """States can outlive a reset, as FID's real features do, or come from a checkpoint."""
+    for name, default in metric._defaults.items():
+        state = getattr(metric, name)
+        if isinstance(state, list):
+            if any(not isinstance(each, Tensor) or each.numel() for each in state):
+                return False
+        elif not isinstance(default, Tensor) or not torch.equal(state, default.to(state)):
+            return False
+    return True
 
 
 def _packed(metric: Metric, name: str) -> Any:

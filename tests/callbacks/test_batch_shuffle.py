@@ -96,6 +96,16 @@ def test_a_seeded_run_repeats_and_a_resumed_one_goes_on(tmp_path):
         dp.BatchShuffle("encoder_k").load_state_dict({**state, "version": 2})
 
 
+def test_state_of_version_1_goes_on_with_the_permutation_that_it_was_saved_for():
+    class Restored(dp.BatchShuffle):
+        def on_fit_start(self, *args):
+            self.load_state_dict({"version": 1, "seed": 1, "steps": 2})
+
+    model = Spying()
+    make_trainer(callbacks=[Restored("encoder_k")], max_steps=1).fit(model, loader(8, 8))
+    assert model.encoder_k.seen == [[7, 3, 5, 2, 4, 0, 6, 1]]
+
+
 class Convolving(pl.LightningModule):
     def __init__(self, recompute=False):
         super().__init__()

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_distplug._lightning import loaders, loops, trainer_state
 from lightning_distplug._lightning.replacing import replaced
-from lightning_distplug._lightning.results import LocalResults
+from lightning_distplug._lightning.results import LocalResults, log_shared_values
 from tests.evaluation.scoring import Scorer, evaluate, loader, make_trainer
 from tests.evaluation.test_fit import Regressor
 from tests.ranks import QUIET, run_ranks
@@ -56,6 +56,14 @@ def test_results_lay_their_state_open_and_never_sync():
         each.set_epoch_value(key, epoch, 7.0, torch.device("cpu"), None)
         assert each.metrics(on_step=False)["log"] == {"loss_epoch": 7}
         assert each.unmerged_epoch_keys() == []
+
+
+def test_shared_values_reach_the_callback_metrics_under_any_name():
+    class Logging(Scorer):
+        def on_validation_epoch_end(self):
+            log_shared_values(self.trainer, {"rows/dataloader_idx_1": 3.0})
+
+    assert evaluate(lambda: loader(3), module=Logging)["metrics"]["rows/dataloader_idx_1"] == 3
 
 
 def test_prediction_loaders_keep_recording_their_indices():

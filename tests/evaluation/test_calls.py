@@ -1,5 +1,7 @@
 """Collectives in users' steps and hooks work, or raise on every rank."""
 
+import warnings
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -61,6 +63,24 @@ def test_values_logged_from_gathered_steps():
             self.log("mean", scores.mean(), sync_dist=True)
 
     compare(3, lambda: loader(29), module=Gathering)
+
+
+def test_rows_kept_from_gathered_steps_give_the_right_number_or_a_warning():
+    class Keeping(Scorer):
+        def validation_step(self, batch):
+            self.batches.append((0, self.all_gather(batch["id"]).flatten().tolist()))
+
+        def on_validation_epoch_end(self):
+            rows = float(sum(len(ids) for _, ids in self.batches))
+            self.log_dict({"rows": rows})
+            self.log("merged", rows, sync_dist=True)
+
+    def run():
+        with warnings.catch_warnings(record=True) as caught:
+            rows = evaluate(lambda: loader(11), module=Keeping)["metrics"]["rows"]
+        return rows, any("'merged'" in str(each.message) and "missed some" in str(each.message) for each in caught)
+
+    assert run_ranks(2, run) == [(11, True), (11, False)]
 
 
 def test_all_gather_carries_gradients_and_is_stock_in_training_steps():

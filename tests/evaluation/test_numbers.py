@@ -144,6 +144,20 @@ def test_unsynced_epoch_end_values_that_differ_are_reported():
     assert [(each["metrics"]["local"], each["metrics"]["private"]) for each in run_ranks(2, run)] == [(1, 1), (1, 2)]
 
 
+def test_an_idle_ranks_state_counts_if_it_was_set_without_an_update():
+    class Carried(Scorer):
+        def __init__(self):
+            super().__init__()
+            self.total = tm.SumMetric()
+            self.total.sum_value += 10
+
+        def validation_step(self, batch):
+            self.total.update(1)
+            self.log("total", self.total)
+
+    assert [run["metrics"] for run in run_ranks(2, evaluate, lambda: loader(1), module=Carried)] == [{"total": 21}] * 2
+
+
 def test_sync_dist_group():
     def run():
         group = [dist.new_group([0, 1]), dist.new_group([2])][dist.get_rank() // 2]
