@@ -104,7 +104,9 @@ def speed(machine: Machine, quick: bool, plot: Path | None) -> str:
             peer = min(times, key=times.__getitem__)
             ratio = ratios[name, ranks] = times[peer] / ours
             goal = f"{case.target(ranks):g}x, {verdict(ratio >= case.target(ranks))}" if ranks <= 4 else "none"
-            rows.append([name, ranks, ms(ours), f"{peer} {ms(times[peer])}", f"{ratio:.1f}x", goal])
+            rows.append(
+                [name, ranks, ms(ours), f"{peer} {ms(times[peer])}", f"{ratio:.{2 if ratio < 2 else 1}f}x", goal]
+            )
             if case.large:
                 limits.append([name, ranks, ms(ours), ms(bare), f"{ours / bare:.2f}x", verdict(ours <= 1.2 * bare)])
     if plot is not None:

@@ -4,8 +4,7 @@ import functools
 import hashlib
 import pickle
 import struct
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -43,6 +42,17 @@ class Fact(NamedTuple):
         return [size for size in self.shape or () if size is not None]
 
 
+class Parcel:
+    """Reads one rank's small leaves in the order in which they were packed."""
+
+    def __init__(self, content: memoryview) -> None:
+        self._content, self._read = content, 0
+
+    def take(self, size: int) -> memoryview:
+        self._read += size
+        return self._content[self._read - size : self._read]
+
+
 class Agreement(NamedTuple):
     facts: Mapping[str, Fact]  # with what vacant leaves left open filled in
     numbers: list[tuple[int, ...]]  # from each rank
@@ -76,15 +86,20 @@ def _header_format(call: str, facts: tuple[tuple[str, Fact], ...], numbers: int)
     return digest, struct.Struct(f"<{numbers}q")
 
 
-@contextmanager
-def preparing(channel: Channel, call: str) -> Iterator[None]:
+class preparing:
     """Wrap the local work before an `agree`: if it fails here, the other ranks' `agree` raises the same error."""
-    try:
-        yield
-    except Exception as error:
-        channel.swap([_FAILED] * channel.size)
-        reason = str(error) if isinstance(error, (ValueError, TypeError)) else f"{type(error).__name__}: {error}"
-        _reconcile(channel, call, reason)
+
+    def __init__(self, channel: Channel, call: str) -> None:
+        self._channel, self._call = channel, call
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            self._channel.swap([_FAILED] * self._channel.size)
+            reason = str(error) if isinstance(error, (ValueError, TypeError)) else f"{type(error).__name__}: {error}"
+            _reconcile(self._channel, self._call, reason)
 
 
 def share(channel: Channel, call: str, value: Any) -> list[Any]:

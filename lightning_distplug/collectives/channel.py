@@ -55,7 +55,7 @@ class Channel:
         self.ranks = members if present is None else [rank for rank in members if rank in present]
         self.size = len(self.ranks)
         self.me = self.ranks.index(own_rank)
-        self.peers = [place for place in range(self.size) if place != self.me]
+        self.peers = [*range(self.me), *range(self.me + 1, self.size)]
         self._is_whole_group = self.size == len(members)
         self._message_device = groups.device_among(self._backends, False) if self.peers else CPU
         # Messages pass through the host, which would cost a GPU tensor two copies and a wait.

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_distplug.collectives.agreement import NEEDS_GRADIENT, ON_GPU, Fact, agree, flags_of, preparing
+from lightning_distplug.collectives.agreement import NEEDS_GRADIENT, ON_GPU, Fact, Parcel, agree, flags_of, preparing
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.destination import Destination, Dst, parse_destination
-from lightning_distplug.collectives.gather_leaves import Parcel, Queue, TensorLeaf, make_leaf
+from lightning_distplug.collectives.gather_leaves import Queue, TensorLeaf, make_leaf
 from lightning_distplug.collectives.gradients import with_gradients
 from lightning_distplug.collectives.group import Group, name_ranks
 from lightning_distplug.collectives.tree import Tree

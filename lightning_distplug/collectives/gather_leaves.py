@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_distplug.collectives.agreement import Fact
+from lightning_distplug.collectives.agreement import Fact, Parcel
 from lightning_distplug.collectives.allocation import allocate
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.group import CPU
@@ -27,17 +27,6 @@ from lightning_distplug.collectives.packing import (
 )
 
 Queue = list[tuple[int, Tensor]]
-
-
-class Parcel:
-    """Reads one rank's small leaves in the order in which they were packed."""
-
-    def __init__(self, content: memoryview) -> None:
-        self._content, self._read = content, 0
-
-    def take(self, size: int) -> memoryview:
-        self._read += size
-        return self._content[self._read - size : self._read]
 
 
 def _axis(path: str, shape: Sequence[int], dim: int) -> int:

@@ -15,7 +15,9 @@ from lightning_distplug.collectives.tree import Tree
 Bytes = bytes | bytearray | memoryview
 
 _TORCH_READABLE = {np.dtype(code) for code in "?bBhHiIlLefdFD"}
-_NUMPY_READABLE = {torch.bool, torch.uint8, torch.int32, torch.int64, torch.float32, torch.float64}
+_NUMPY_DTYPES = {
+    getattr(torch, name): np.dtype(name) for name in ("bool", "uint8", "int32", "int64", "float32", "float64")
+}
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -28,7 +30,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
 def host_bytes(tensor: Tensor) -> memoryview:
     """Return the tensor's bytes on the host: a view if it is contiguous and on the CPU, else a copy."""
     # For small tensors, each torch operation saved here counts for more than the copy.
-    plain = tensor.dtype in _NUMPY_READABLE and tensor.is_cpu and not (tensor.requires_grad or tensor.is_neg())
+    plain = tensor.dtype in _NUMPY_DTYPES and tensor.is_cpu and not (tensor.requires_grad or tensor.is_neg())
     return (tensor if plain else as_bytes(tensor).cpu()).numpy().ravel().data.cast("B")
 
 
@@ -37,11 +39,11 @@ def from_buffer(buffer: Bytes) -> Tensor:
     return torch.frombuffer(buffer, dtype=torch.uint8)
 
 
-def from_bytes(content: Bytes, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
-    """Return a new tensor on the CPU with these bytes."""
-    tensor = torch.empty(shape, dtype=dtype, device=CPU)
-    host_bytes(tensor)[:] = content
-    return tensor
+def wrap_bytes(content: bytearray, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    """Return a tensor that takes over `content`."""
+    if dtype in _NUMPY_DTYPES:
+        return torch.from_numpy(np.ndarray(shape, _NUMPY_DTYPES[dtype], content))
+    return from_buffer(content).view(dtype).view(shape).detach()
 
 
 def on(tensor: Tensor, device: torch.device) -> Tensor:
@@ -108,4 +110,6 @@ class _Pickler(pickle.Pickler):
 
 
 def _unpickle_tensor(content: bytes, dtype: torch.dtype, shape: tuple[int, ...], device_type: str) -> Tensor:
-    return from_bytes(content, dtype, shape).to(device_type)
+    tensor = torch.empty(shape, dtype=dtype, device=CPU)
+    host_bytes(tensor)[:] = content
+    return tensor.to(device_type)

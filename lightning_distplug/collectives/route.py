@@ -23,8 +23,9 @@ class Rows(NamedTuple):
     order: np.ndarray
     bounds: list[int]
 
-    def of(self, place: int) -> np.ndarray:
-        return self.order[self.bounds[place] : self.bounds[place + 1]]
+    def by_rank(self) -> list[list[int]]:
+        order = self.order.tolist()
+        return [order[start:stop] for start, stop in itertools.pairwise(self.bounds)]
 
     def counts(self) -> list[int]:
         return [stop - start for start, stop in itertools.pairwise(self.bounds)]
@@ -93,8 +94,8 @@ def _queue(
     """Return where the rows will land and, if that is not yet their place, the row that each one is."""
     landing = allocate((len(route.into.order), *source.shape[1:]), source.dtype, source.device)
     if source.device == CPU and source.shape[1:].numel() * source.element_size() >= _WIDE_ROW_BYTES:
-        sends.extend((place, source[row]) for place in range(channel.size) for row in route.out.of(place))
-        receives.extend((place, landing[row]) for place in range(channel.size) for row in route.into.of(place))
+        sends.extend((place, source[row]) for place, rows in enumerate(route.out.by_rank()) for row in rows)
+        receives.extend((place, landing[row]) for place, rows in enumerate(route.into.by_rank()) for row in rows)
         return landing, None
     sends.extend(enumerate(_select(source, route.out.order).split(route.out.counts())))
     receives.extend(enumerate(landing.split(route.into.counts())))

@@ -16,6 +16,7 @@ from lightning_distplug.collectives.agreement import (
     ON_GPU,
     Agreement,
     Fact,
+    Parcel,
     agree,
     flags_of,
     preparing,
@@ -23,7 +24,7 @@ from lightning_distplug.collectives.agreement import (
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.gradients import with_gradients
 from lightning_distplug.collectives.group import Group
-from lightning_distplug.collectives.packing import from_bytes, host_bytes, on, pickled
+from lightning_distplug.collectives.packing import Bytes, host_bytes, on, pickled, wrap_bytes
 from lightning_distplug.collectives.permutation import Permutation, derive_seed, draw_order, seed_chain
 from lightning_distplug.collectives.route import Move, Route, move_rows
 from lightning_distplug.collectives.shuffle_leaves import Samples
@@ -126,7 +127,7 @@ class _Exchange:
         self._most_samples = max(sizes)
         route = Route.of(indices, sizes, channel.me)
         self._route = route.reversed() if inverse else route
-        self._parcels = [[parcel] for parcel in self._pack()]
+        self._parcels = self._pack()
 
     def agree(self, seed: int, permutation_name: str) -> Agreement:
         facts = self._samples.facts()
@@ -136,7 +137,7 @@ class _Exchange:
 
     def finish(self, agreed: Agreement) -> Any:
         samples, channel = self._samples, self._channel
-        arrived = [pickle.loads(parcel) for parcel in agreed.parcels]
+        arrived = list(map(Parcel, agreed.parcels))
         _, _, *by_rank = zip(*agreed.numbers, strict=True)
         flags = {name: reduce(operator.or_, each) for name, each in zip(samples.tensors, by_rank, strict=True)}
         objects: dict[str, list[Any]] = {}
@@ -145,14 +146,14 @@ class _Exchange:
         moves: dict[str, Move] = {}
         for path, leaf in samples.leaves.items():
             route = self._route
-            objects[path] = [] if leaf.objects is None else self._unpack_objects(path, arrived)
+            objects[path] = [] if leaf.objects is None else self._unpack_objects(arrived)
             if leaf.ragged:
                 route = Route(route.out.spread(leaf.objects or []), route.into.spread(objects[path]))
             for name, tensor in leaf.tensors.items():
                 fact = agreed.facts[name]
                 inputs[name] = tensor.reshape(0, *fact.row_shape).to(fact.dtype) if tensor.shape == (0,) else tensor
                 if not leaf.ragged and self._is_small(inputs[name]):
-                    results[name] = self._unpack_rows(name, inputs[name], arrived)
+                    results[name] = self._unpack_rows(inputs[name], arrived)
                 if name not in results or flags[name] & NEEDS_GRADIENT:
                     moves[name] = Move(route, channel.device_for(tensor, bool(flags[name] & ON_GPU)))
 
@@ -175,31 +176,37 @@ class _Exchange:
         size = self._most_samples * math.prod(tensor.shape[1:]) * tensor.itemsize
         return 0 < size <= self._channel.inline_limit and self._most_samples <= _FEW_SAMPLES
 
-    def _pack(self) -> list[bytes]:
-        order, bounds = self._route.out.order.tolist(), self._route.out.bounds
-        parcels: list[dict[str, bytes]] = [{} for _ in range(self._channel.size)]
+    def _pack(self) -> list[list[Bytes]]:
+        rows_for = self._route.out.by_rank()
+        parcels: list[list[Bytes]] = [[] for _ in rows_for]
         for path, leaf in self._samples.leaves.items():
             if leaf.objects is not None:
-                for parcel, start, stop in zip(parcels, bounds, bounds[1:], strict=False):
-                    entries = [leaf.objects[row] for row in order[start:stop]]
-                    parcel[path] = bytes(pickled(entries, path, refuse_gradients=torch.is_grad_enabled()))
+                for parcel, rows in zip(parcels, rows_for, strict=True):
+                    if entries := [leaf.objects[row] for row in rows]:
+                        content = pickled(entries, path, refuse_gradients=torch.is_grad_enabled())
+                        parcel += [len(content).to_bytes(8, "little"), content]
             elif leaf.count and self._is_small(leaf.tensors[path]):
                 content = host_bytes(leaf.tensors[path])
                 width = len(content) // leaf.count
-                rows = [content[row * width : (row + 1) * width] for row in order]
-                for parcel, start, stop in zip(parcels, bounds, bounds[1:], strict=False):
-                    parcel[path] = b"".join(rows[start:stop])
-        return [pickle.dumps(parcel) for parcel in parcels]
+                for parcel, rows in zip(parcels, rows_for, strict=True):
+                    parcel += [content[row * width : (row + 1) * width] for row in rows]
+        return parcels
 
-    def _unpack_objects(self, path: str, arrived: list[dict[str, bytes]]) -> list[Any]:
-        entries = [entry for parcel in arrived for entry in pickle.loads(parcel[path])]
-        return [entries[arrival] for arrival in self._route.into.order.argsort()]
+    def _unpack_objects(self, arrived: list[Parcel]) -> list[Any]:
+        entries: list[Any] = [None] * self._samples.count
+        for parcel, rows in zip(arrived, self._route.into.by_rank(), strict=True):
+            if rows:
+                content = parcel.take(int.from_bytes(parcel.take(8), "little"))
+                for row, entry in zip(rows, pickle.loads(content), strict=True):
+                    entries[row] = entry
+        return entries
 
-    def _unpack_rows(self, path: str, like: Tensor, arrived: list[dict[str, bytes]]) -> Tensor:
-        if not (count := like.shape[0]):
+    def _unpack_rows(self, like: Tensor, arrived: list[Parcel]) -> Tensor:
+        if not (count := self._samples.count):
             return torch.empty_like(like)
-        content = memoryview(b"".join([parcel.get(path, b"") for parcel in arrived]))
-        width, rows = len(content) // count, [content] * count
-        for start, row in zip(range(0, len(content), width), self._route.into.order.tolist(), strict=True):
-            rows[row] = content[start : start + width]
-        return on(from_bytes(bytearray().join(rows), like.dtype, like.shape), like.device)
+        width, pieces = like.nbytes // count, [memoryview(b"")] * count
+        for parcel, rows in zip(arrived, self._route.into.by_rank(), strict=True):
+            content = parcel.take(len(rows) * width)
+            for index, row in enumerate(rows):
+                pieces[row] = content[index * width : (index + 1) * width]
+        return on(wrap_bytes(bytearray().join(pieces), like.dtype, like.shape), like.device)
