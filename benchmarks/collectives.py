@@ -15,6 +15,7 @@ import lightning_distplug as dp
 from benchmarks import peers
 from benchmarks.measure import Machine, median_times, ms, peak_bytes, table, verdict, worst
 from lightning_distplug.collectives import allocation
+from tests.monai_peer import monai_helpers
 from tests.same import assert_same
 
 Contenders = dict[str, Callable[[], Any]]
@@ -34,8 +35,7 @@ def shuffles(device: torch.device, shape: tuple[int, ...]) -> Contenders:
 
 
 def tensor_gathers(device: torch.device, first: int, others: int, width: int) -> Contenders:
-    from monai.utils import evenly_divisible_all_gather
-
+    evenly_divisible_all_gather = monai_helpers().evenly_divisible_all_gather
     sizes = [first] + [others] * (dist.get_world_size() - 1)
     rows, result = (
         torch.rand(sizes[dist.get_rank()], width, device=device),
@@ -58,8 +58,7 @@ def dict_gathers(device: torch.device) -> Contenders:
 
 
 def name_gathers(device: torch.device) -> Contenders:
-    from monai.utils import string_list_all_gather
-
+    string_list_all_gather = monai_helpers().string_list_all_gather
     names = [f"images/shard_{dist.get_rank()}/scan_{index:07d}.png" for index in range(25_000)]
     assert dp.gather(names) == peers.gather_objects(names) == string_list_all_gather(names)
     return {

@@ -47,10 +47,6 @@ class PointsMeetVoxels(pl.LightningModule):
         self.log("loss", loss, on_step=False, on_epoch=True, prog_bar=True, batch_size=len(keys))
         return loss
 
-    def transfer_batch_to_device(self, batch, device, dataloader_idx):
-        points, voxels = batch
-        return points.to(device), dp.Voxels(voxels.coords.to(device), voxels.features.to(device), voxels.batch_size)
-
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), 1e-2)
 

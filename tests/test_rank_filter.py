@@ -10,6 +10,7 @@ import pytest
 import torch.distributed as dist
 
 from lightning_distplug import RankFilter
+from tests.monai_peer import monai_helpers
 from tests.ranks import run_ranks
 
 RECORD = logging.makeLogRecord({})
@@ -84,8 +85,7 @@ def test_a_subgroup_made_the_default_does_not_renumber_ranks():
 
 def test_gives_monais_results():
     def compare():
-        from monai.utils import RankFilter as Theirs
-
+        Theirs = monai_helpers().RankFilter
         cases = [(), (1,), (0,), (None, is_odd), (2, is_odd)]
         return [
             [(each.rank, each.filter(RECORD), each.filter()) for each in (RankFilter(*c), Theirs(*c))] for c in cases

@@ -101,6 +101,12 @@ class BatchShuffle(pl.Callback):
 
     def on_train_epoch_end(self, trainer: pl.Trainer, *_: Any) -> None:
         self.on_train_batch_end(trainer)  # a module can end an epoch between a batch's start and its end
+        for module in self._shuffled:
+            if module.was_skipped:
+                rank_zero_warn(
+                    f"BatchShuffle had no effect: no training step called {module.name!r}. Call the module itself, not "
+                    "its `forward` or its layers."
+                )
 
     def _remove_hooks(self, *_: Any, **__: Any) -> None:
         for module in self._shuffled:

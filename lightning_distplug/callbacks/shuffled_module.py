@@ -23,7 +23,8 @@ class ShuffledModule:
     """Acts only between `start_step` and `end_step`."""
 
     def __init__(self, name: str, module: nn.Module, splits: int) -> None:
-        self._name, self._splits = name, splits
+        self.name, self._splits = name, splits
+        self._had_steps = self._was_called = False
         self._step_seed: int | None = None
         self._calls = 0
         self._awaiting_backward: list[int] = []  # the seeds of calls that may be recomputed
@@ -38,11 +39,16 @@ class ShuffledModule:
             self._handles.append(layer.register_forward_hook(self._add_other_groups, prepend=True))
         self._handles.append(module.register_forward_hook(self._unshuffle))
 
+    @property
+    def was_skipped(self) -> bool:
+        return self._had_steps and not self._was_called
+
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
 
     def start_step(self, seed: int) -> None:
+        self._had_steps = True
         self._step_seed, self._calls, self._awaiting_backward, self._permutations = seed, 0, [], []
 
     def after_backward(self) -> None:
@@ -57,6 +63,7 @@ class ShuffledModule:
             return None
         # Positions as keys: a tuple of arguments could be taken for a list of samples.
         inputs, permutation = shuffle({**dict(enumerate(args)), **kwargs}, seed=self._next_seed())
+        self._was_called = True
         self._permutations.append(permutation)
         self._samples = permutation.sizes[rank()]
         return tuple(inputs.pop(index) for index in range(len(args))), inputs
@@ -68,10 +75,10 @@ class ShuffledModule:
     def _next_seed(self) -> int:
         if not _TRACKER.is_bw:
             self._calls += 1
-            self._awaiting_backward.append(derive_seed(self._step_seed, self._name, self._calls))
+            self._awaiting_backward.append(derive_seed(self._step_seed, self.name, self._calls))
         elif len(self._awaiting_backward) != 1:  # activation checkpointing must repeat the first pass's permutation
             raise RuntimeError(
-                f"BatchShuffle: {self._name!r} is recomputed in the backward pass and was called several times, so "
+                f"BatchShuffle: {self.name!r} is recomputed in the backward pass and was called several times, so "
                 "its permutation is unknown. Recompute the layers inside it, not the module itself or one around it."
             )
         return self._awaiting_backward[-1]
@@ -84,7 +91,7 @@ class ShuffledModule:
         rows, samples = args[0], self._samples
         if len(rows) % samples:
             raise ValueError(
-                f"BatchShuffle: a BatchNorm in {self._name!r} got {len(rows)} rows for {samples} samples, so "
+                f"BatchShuffle: a BatchNorm in {self.name!r} got {len(rows)} rows for {samples} samples, so "
                 f"splits={self._splits} cannot group them by sample. Use splits=1."
             )
         # BatchNorm needs two values a channel, which a short last batch may not give each group.

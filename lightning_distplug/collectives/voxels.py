@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)  # not frozen, or Lightning could not move it to a device
 class Voxels:
     """A sparse batch, as MinkowskiEngine and spconv take it. `shuffle` moves whole samples and renumbers them.
 

@@ -80,12 +80,9 @@ class Dealer:
             if aligned:
                 if loop.combination == "max_size_cycle":
                     batches = list(itertools.islice(itertools.cycle(batches), int(wanted)))
-                runs.append(
-                    [
-                        batches[steps[0] : steps[-1] + 1] if steps else []
-                        for steps in even_runs(range(int(wanted)), ranks)
-                    ]
-                )
+                # Padded, so that a shorter loader is cut at the same steps.
+                by_step = even_runs([*batches, *[None] * (int(wanted) - len(batches))], ranks)
+                runs.append([[batch for batch in run if batch is not None] for run in by_step])
             else:
                 runs.append(even_runs(split_for(batches, ranks) if shard.yields_lists else batches, ranks))
         return list(zip(*runs, strict=True))

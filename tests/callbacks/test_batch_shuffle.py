@@ -164,6 +164,8 @@ def test_warnings_when_it_can_have_no_effect():
     del model.encoder_k.norm
     with pytest.warns(UserWarning, match="'encoder_k' has no BatchNorm"):
         fit_once(model, "encoder_k", splits=2)
+    with pytest.warns(UserWarning, match="no training step called 'encoder_k.norm'"):
+        fit_once(Spying(), "encoder_k.norm", splits=2)
 
 
 @pytest.mark.parametrize(

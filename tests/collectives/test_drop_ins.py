@@ -3,13 +3,13 @@ import torch
 import torch.distributed as dist
 
 import lightning_distplug as dp
+from tests.monai_peer import monai_helpers
 from tests.ranks import run_ranks
 from tests.same import assert_same
 
 
 def agrees_with_monai():
-    from monai.utils import dist as monai
-
+    monai = monai_helpers()
     rank = dist.get_rank() if dist.is_initialized() else 0
     for data in (torch.rand(rank + 1, 2), torch.arange(rank), torch.ones(0, 3), torch.rand(2, 3, 4).half()):
         for concat in (True, False):
