@@ -24,6 +24,7 @@ from lightning_distplug.collectives.packing import (
     moved,
     on,
     pickled,
+    wrap_bytes,
 )
 
 Queue = list[tuple[int, Tensor]]
@@ -67,11 +68,12 @@ class TensorLeaf:
 
     def queue_receive(self, channel: Channel, parcels: Sequence[Parcel], receives: Queue) -> None:
         """Make the result, fill in what is here already, and have the rest land straight in it."""
-        self.gathered = allocate((sum(self.sizes), *self.fact.row_shape), self.fact.dtype, self.wire)
+        shape, dtype = (sum(self.sizes), *self.fact.row_shape), self.fact.dtype
         byte_counts = [size * self._row_bytes for size in self.sizes]
-        if self.wire == CPU and max(byte_counts) <= channel.inline_limit:
-            host_bytes(self.gathered)[:] = b"".join(map(Parcel.take, parcels, byte_counts))
+        if self.wire == CPU and 0 < max(byte_counts) <= channel.inline_limit:
+            self.gathered = wrap_bytes(bytearray().join(map(Parcel.take, parcels, byte_counts)), dtype, shape)
             return
+        self.gathered = allocate(shape, dtype, self.wire)
         for place, (piece, count) in enumerate(zip(self.gathered.split(self.sizes), byte_counts, strict=True)):
             if count > channel.inline_limit:
                 receives.append((place, piece))
