@@ -70,7 +70,8 @@ class Dealer:
 
     def _hands(self, shards: dict[int, Shard], ranks: int) -> list[Sequence[Sequence[Any]]]:
         """Return each rank's batches of each sharded loader."""
-        loop, runs = self._loop, []
+        loop = self._loop
+        runs: list[Sequence[Sequence[Any]]] = []
         # Loaders that are combined into one batch must stay aligned, step by step.
         aligned = not loop.is_sequential and len(shards) == len(self.shards) and math.isfinite(max(self._wanted))
         for index, shard in shards.items():
