@@ -29,17 +29,15 @@ class Fact(NamedTuple):
     shape: tuple[int | None, ...] | None = None  # `None` marks the dimension that may differ
     vacant: bool = False  # `tensor([])`: no data, so it goes with any dtype and shape
 
-    @classmethod
-    def of_tensor(cls, tensor: Tensor, kind: str = "a tensor", dim: int = 0) -> "Fact":
-        return cls.of_shape(kind, tensor.dtype, tuple(tensor.shape), dim)
+    def shape_with(self, size: int) -> tuple[int, ...]:
+        """Return the shape with `size` in the dimension that may differ; scalars are stacked."""
+        return tuple(size if each is None else each for each in self.shape or (None,))
 
-    @classmethod
-    def of_shape(cls, kind: str, dtype: Any, shape: tuple[int, ...], dim: int) -> "Fact":
-        return cls(kind, dtype, shape and (*shape[:dim], None, *shape[dim + 1 :]), shape == (0,))
 
-    @property
-    def row_shape(self) -> list[int]:
-        return [size for size in self.shape or () if size is not None]
+@functools.lru_cache(1024)
+def array_fact(kind: str, dtype: Any, shape: tuple[int, ...], axis: int = 0) -> Fact:
+    """Describe a tensor or array whose size along `axis` may differ between ranks."""
+    return Fact(kind, dtype, (*shape[:axis], None, *shape[axis + 1 :]) if shape else (), shape == (0,))
 
 
 class Parcel:
@@ -55,7 +53,7 @@ class Parcel:
 
 class Agreement(NamedTuple):
     facts: Mapping[str, Fact]  # with what vacant leaves left open filled in
-    numbers: list[tuple[int, ...]]  # from each rank
+    numbers: list[tuple[int, ...]]  # each number, from each rank
     parcels: list[memoryview]  # from each rank
 
 
@@ -68,16 +66,18 @@ def agree(
     """
     digest, layout = _header_format(call, tuple(facts.items()), len(numbers))
     header = digest + layout.pack(*numbers)
-    distinct = {id(parcel): parcel for parcel in parcels}
-    messages = {key: bytearray().join([header, *parcel]) for key, parcel in distinct.items()}
-    received = channel.swap([messages[id(parcel)] for parcel in parcels])
-    if any(message[:_DIGEST_BYTES] != digest for message in received):
-        facts = _reconcile(channel, call, facts)
-    return Agreement(
-        facts,
-        [layout.unpack_from(message, _DIGEST_BYTES) for message in received],
-        [memoryview(message)[len(header) :] for message in received],
-    )
+    messages, previous = [], None
+    for parcel in parcels:
+        if parcel is not previous:  # a gather sends all ranks the same
+            message, previous = bytearray().join([header, *parcel]), parcel
+        messages.append(message)
+    by_rank, contents, reconciled = [], [], False
+    for reply in channel.swap(messages):
+        if not reconciled and reply[:_DIGEST_BYTES] != digest:
+            facts, reconciled = _reconcile(channel, call, facts), True
+        by_rank.append(layout.unpack_from(reply, _DIGEST_BYTES))
+        contents.append(memoryview(reply)[len(header) :])
+    return Agreement(facts, list(zip(*by_rank, strict=True)), contents)
 
 
 @functools.lru_cache(256)

@@ -3,7 +3,7 @@
 import functools
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import ClassVar
 
 import torch
@@ -14,7 +14,7 @@ from lightning_distplug.collectives import group as groups
 from lightning_distplug.collectives.group import CPU
 from lightning_distplug.collectives.packing import Bytes, as_bytes, from_buffer, host_bytes, on
 
-Transfers = Sequence[tuple[int, Tensor]]  # a rank's place in the channel, and a tensor; one to land in is contiguous
+Transfers = Sequence[tuple[int, Tensor]]  # a rank's place in the channel, and a tensor
 
 SMALL_BYTES = 64 << 10  # up to here, a copy into a message costs less than a transfer of its own
 _LENGTH = struct.Struct("<q")
@@ -39,6 +39,12 @@ class _Slots:
 @functools.lru_cache(8)
 def _slots(ranks: int, thread: int) -> _Slots:
     return _Slots(ranks)
+
+
+def _copy(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    for source, target in pairs:
+        if source is not target:
+            target.copy_(source)
 
 
 class Channel:
@@ -102,27 +108,35 @@ class Channel:
                 received[peer] = bytearray(inbox[start : start + length])
             else:
                 receives.append((peer, torch.empty(length, dtype=torch.uint8, device=self._message_device)))
-        self.transfer(sends, receives)
+        if sends or receives:
+            self.transfer(sends, receives)
         for peer, tensor in receives:
             received[peer] = host_bytes(tensor)
         return received
 
     def transfer(self, sends: Transfers, receives: Transfers) -> None:
         """Move tensors between pairs of ranks, in place. Both ends list a pair's tensors in the same order."""
-        if not sends and not receives:
-            return
-        operations = [
-            dist.P2POp(operation, as_bytes(tensor), self.ranks[place], self.group, _TAG)
-            for operation, transfers in ((dist.irecv, receives), (dist.isend, sends))
-            for place, tensor in transfers
-            if place != self.me and tensor.numel()
-        ]
+        operations, own_sources, own_targets, staged = [], [], [], []
+        for place, target in receives:
+            if place == self.me:
+                own_targets.append(target)
+            elif target.numel():
+                landing = target if target.is_contiguous() else target.new_empty(target.shape)
+                operations.append(dist.P2POp(dist.irecv, as_bytes(landing), self.ranks[place], self.group, _TAG))
+                staged.append((landing, target))
+        packed: dict[int, Tensor] = {}  # one copy, if it needs one, however many ranks it goes to
+        for place, source in sends:
+            if place == self.me:
+                own_sources.append(source)
+            elif source.numel():
+                if id(source) not in packed:
+                    packed[id(source)] = as_bytes(source)
+                operations.append(dist.P2POp(dist.isend, packed[id(source)], self.ranks[place], self.group, _TAG))
         under_way = self._unguarded(dist.batch_isend_irecv, operations) if operations else []
-        own = ([tensor for place, tensor in transfers if place == self.me] for transfers in (sends, receives))
-        for source, target in zip(*own, strict=True):
-            target.copy_(source)
+        _copy(zip(own_sources, own_targets, strict=True))
         for work in under_way:
             work.wait()
+        _copy(staged)
 
     def _swap_slots(self, slots: _Slots) -> memoryview:
         outbox, inbox = slots.out_tensor, slots.in_tensor

@@ -15,6 +15,9 @@ class Destination(NamedTuple):
     device: torch.device | None  # `None` leaves each tensor where it was
 
 
+_EVERYWHERE = Destination(None, None)
+
+
 def parse_destination(dst: Any) -> Destination:
     """Read a rank, a device or both.
 
@@ -22,7 +25,7 @@ def parse_destination(dst: Any) -> Destination:
     Destination(rank=1, device=device(type='cpu'))
     """
     if dst is None:
-        return Destination(None, None)
+        return _EVERYWHERE
     advice = 'Give a rank (0), a device ("cpu") or both ("rank:0/cpu").'
     remote = "".join(dst.split()).lower() if isinstance(dst, str) else dst
     try:

@@ -1,8 +1,9 @@
 """Gather nested data of uneven sizes."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from torch import Tensor
 from lightning_distplug.collectives.agreement import NEEDS_GRADIENT, ON_GPU, Fact, Parcel, agree, flags_of, preparing
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.destination import Destination, Dst, parse_destination
-from lightning_distplug.collectives.gather_leaves import Queue, TensorLeaf, make_leaf
+from lightning_distplug.collectives.gather_leaves import Layout, Queue, Rounds, TensorLeaf, make_leaf
 from lightning_distplug.collectives.gradients import with_gradients
 from lightning_distplug.collectives.group import Group, name_ranks
+from lightning_distplug.collectives.packing import Bytes
 from lightning_distplug.collectives.tree import Tree
 
 
@@ -61,49 +63,57 @@ def gather_over(
     with preparing(channel, call):
         destination = parse_destination(dst)
         receivers = _receivers(channel, destination, sync_grads)
-        differentiable = sync_grads and torch.is_grad_enabled()
-        tree = Tree(data, root)
-        paths = sorted(tree.leaves)  # dict order may differ between ranks
-        leaves = [make_leaf(path, tree.leaves[path], operator.index(dim), differentiable) for path in paths]
-        parcel = [leaf.pack(channel) for leaf in leaves] if channel.peers or differentiable else []
-        facts = {path: Fact(kind) for path, kind in tree.kinds.items()}
-        facts.update(zip(paths, (leaf.fact for leaf in leaves), strict=True))
-        facts.update(dst=Fact(str(destination.rank)), sync_grads=Fact(str(bool(differentiable))))
-        flags = [flags_of(leaf.rows, differentiable) if isinstance(leaf, TensorLeaf) else 0 for leaf in leaves]
-    parcels = [parcel if place in receivers else () for place in range(channel.size)]
-    agreed = agree(channel, call, facts, [*(leaf.size for leaf in leaves), *flags], parcels)
+        differentiable = bool(sync_grads) and torch.is_grad_enabled()
+        tree, dim = Tree(data, root), operator.index(dim)
+        facts = _option_facts(destination.rank, differentiable).copy()
+        for path, kind in tree.kinds.items():
+            facts[path] = Fact(kind)
+        leaves, parcel = {}, []
+        numbers: list[int] = []
+        for path in sorted(tree.leaves):  # dict order may differ between ranks
+            leaf = leaves[path] = make_leaf(path, tree.leaves[path], dim, differentiable)
+            if channel.peers or differentiable:
+                parcel.append(leaf.pack(channel))
+            facts[path] = leaf.fact
+            numbers += leaf.size, flags_of(leaf.part, differentiable) if isinstance(leaf, TensorLeaf) else 0
+    parcels: list[Sequence[Bytes]] = [()] * channel.size
+    parcels[receivers.start : receivers.stop] = [parcel] * len(receivers)
+    agreed = agree(channel, call, facts, numbers, parcels)
 
     receiving = channel.me in receivers
-    arrived = [Parcel(content) for content in agreed.parcels]
-    columns = list(zip(*agreed.numbers, strict=True))
-    sends: Queue = []
-    receives: Queue = []
+    arrived, columns = list(map(Parcel, agreed.parcels)), iter(agreed.numbers)
+    rounds: Rounds = defaultdict(lambda: ([], []))
     tracked = []
-    for path, leaf, sizes, rank_flags in zip(paths, leaves, columns, columns[len(leaves) :], strict=False):
+    for path, leaf in leaves.items():
+        sizes, flags = next(columns), reduce(operator.or_, next(columns))
         if not isinstance(leaf, TensorLeaf):
             leaf.take(channel, sizes, arrived)
             continue
-        on_any_rank = reduce(operator.or_, rank_flags)
-        wire = channel.device_for(leaf.rows, bool(on_any_rank & ON_GPU))
-        leaf.settle(agreed.facts[path], list(sizes), wire)
+        leaf.settle(agreed.facts[path], sizes, channel.device_for(leaf.part, bool(flags & ON_GPU)), bool(concat))
         if receiving:
-            leaf.queue_receive(channel, arrived, receives)
-        leaf.queue_send(channel, receivers, sends)
-        if on_any_rank & NEEDS_GRADIENT:
+            leaf.queue_receive(channel, arrived, rounds)
+        leaf.queue_send(channel, receivers, rounds)
+        if flags & NEEDS_GRADIENT:
             tracked.append(leaf)
-    channel.transfer(sends, receives)
+    for sends, receives in rounds.values():
+        channel.transfer(sends, receives)
     if not receiving:
         return None
 
     if tracked:
-        send_back = partial(_sum_on_owners, channel, [(leaf.sizes, leaf.rows.device) for leaf in tracked])
-        attached = with_gradients([leaf.rows for leaf in tracked], [leaf.gathered for leaf in tracked], send_back)
+        send_back = partial(_sum_on_owners, channel, [(leaf.layout, leaf.part.device) for leaf in tracked])
+        attached = with_gradients([leaf.part for leaf in tracked], [leaf.gathered for leaf in tracked], send_back)
         for leaf, gathered in zip(tracked, attached, strict=True):
             leaf.gathered = gathered
     if concat:
-        return tree.rebuild({path: leaf.joined(destination.device) for path, leaf in zip(paths, leaves, strict=True)})
-    pieces = {path: leaf.by_rank(destination.device) for path, leaf in zip(paths, leaves, strict=True)}
-    return [tree.rebuild({path: pieces[path][place] for path in paths}) for place in range(channel.size)]
+        return tree.rebuild({path: leaf.joined(destination.device) for path, leaf in leaves.items()})
+    pieces = {path: leaf.by_rank(destination.device) for path, leaf in leaves.items()}
+    return [tree.rebuild({path: pieces[path][place] for path in leaves}) for place in range(channel.size)]
+
+
+@cache
+def _option_facts(rank: int | None, sync_grads: bool) -> dict[str, Fact]:
+    return {"dst": Fact(str(rank)), "sync_grads": Fact(str(sync_grads))}
 
 
 def _receivers(channel: Channel, destination: Destination, sync_grads: bool) -> range:
@@ -118,13 +128,13 @@ def _receivers(channel: Channel, destination: Destination, sync_grads: bool) -> 
 
 
 def _sum_on_owners(
-    channel: Channel, layouts: Sequence[tuple[list[int], torch.device]], gradients: Sequence[Tensor]
+    channel: Channel, layouts: Sequence[tuple[Layout, torch.device]], gradients: Sequence[Tensor]
 ) -> list[Tensor]:
     sends: Queue = []
     receives: Queue = []
     stacks = []
-    for (sizes, _), gradient in zip(layouts, gradients, strict=True):
-        pieces = gradient.contiguous().split(sizes)
+    for (layout, _), gradient in zip(layouts, gradients, strict=True):
+        pieces = layout.pieces(gradient)
         stack = gradient.new_empty((channel.size, *pieces[channel.me].shape))
         sends.extend(enumerate(pieces))
         receives.extend(enumerate(stack))

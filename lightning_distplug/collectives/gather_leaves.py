@@ -1,24 +1,23 @@
 """How each kind of leaf is described, packed and joined in a gather."""
 
+import functools
 import itertools
 import math
 import pickle
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_distplug.collectives.agreement import Fact, Parcel
+from lightning_distplug.collectives.agreement import Fact, Parcel, array_fact
 from lightning_distplug.collectives.allocation import allocate
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.group import CPU
 from lightning_distplug.collectives.packing import (
     Bytes,
-    as_bytes,
     as_dense_tensor,
-    from_buffer,
     host_bytes,
     is_numeric_array,
     moved,
@@ -28,6 +27,11 @@ from lightning_distplug.collectives.packing import (
 )
 
 Queue = list[tuple[int, Tensor]]
+Rounds = dict[int, tuple[Queue, Queue]]  # the sends and receives of each transfer
+
+# Along a later dimension a rank's piece of the result has gaps, so it lands in a buffer first. Rounds keep that small.
+_ROUNDS = 8
+_ONE_ROUND_BYTES = 4 << 20
 
 
 def _axis(path: str, shape: Sequence[int], dim: int) -> int:
@@ -38,60 +42,97 @@ def _axis(path: str, shape: Sequence[int], dim: int) -> int:
     return dim % len(shape)
 
 
+class Layout(NamedTuple):
+    """Where each rank's piece lies in the one tensor that holds them all."""
+
+    shape: tuple[int, ...]
+    axis: int
+    sizes: tuple[int, ...]
+    byte_counts: tuple[int, ...]
+    shapes_if_apart: list[tuple[int, ...]] | None  # pieces that are not joined lie end to end, whatever the axis
+
+    def pieces(self, whole: Tensor) -> Sequence[Tensor]:
+        if self.shapes_if_apart is None:
+            return whole.split(self.sizes, self.axis)
+        runs = whole.reshape(-1).split([math.prod(shape) for shape in self.shapes_if_apart])
+        return [run.view(shape) for run, shape in zip(runs, self.shapes_if_apart, strict=True)]
+
+    def chunks(self, piece: Tensor) -> Sequence[Tensor]:
+        """Cut a piece into what travels in each round. Both ends know its shape, so they cut alike."""
+        if self.axis == 0 or sum(self.byte_counts) <= _ONE_ROUND_BYTES:
+            return [piece]
+        lengths = [min(length, _ROUNDS) for length in piece.shape]
+        return piece.tensor_split(_ROUNDS, lengths.index(max(lengths)))
+
+
+@functools.lru_cache(1024)
+def _layout(fact: Fact, sizes: tuple[int, ...], concat: bool) -> Layout:
+    axis = fact.shape.index(None) if fact.shape else 0
+    row_bytes = math.prod(fact.shape_with(1)) * fact.dtype.itemsize
+    apart = list(map(fact.shape_with, sizes)) if axis and not concat else None
+    return Layout(fact.shape_with(sum(sizes)), axis, sizes, tuple(size * row_bytes for size in sizes), apart)
+
+
 class TensorLeaf:
-    """A tensor or numeric array. It travels as rows: the gathered dimension comes first."""
+    """A tensor or numeric array."""
+
+    _own_piece: Tensor | None = None  # of the result
 
     def __init__(self, path: str, value: Any, dim: int) -> None:
         tensor = as_dense_tensor(value, path)
-        axis = _axis(path, tensor.shape, dim)
+        shape = tensor.shape
+        axis = _axis(path, shape, dim)
         self.is_array = not isinstance(value, Tensor)
-        self.fact = Fact.of_tensor(tensor, "an array" if self.is_array else "a tensor", axis)
-        self.rows = tensor.unsqueeze(0) if tensor.ndim == 0 else tensor.movedim(axis, 0) if axis else tensor
-        self.size = self.rows.shape[0]
+        self.fact = array_fact("an array" if self.is_array else "a tensor", tensor.dtype, shape, axis)
+        self.part, self.size = (tensor, shape[axis]) if shape else (tensor.unsqueeze(0), 1)
 
     def pack(self, channel: Channel) -> Bytes:
-        return host_bytes(self.rows) if 0 < self.rows.nbytes <= channel.inline_limit else b""
+        return host_bytes(self.part) if 0 < self.part.nbytes <= channel.inline_limit else b""
 
-    def settle(self, fact: Fact, sizes: list[int], wire: torch.device) -> None:
-        """Take in what the ranks agreed on: each one's row count, and the device that rows travel on."""
+    def settle(self, fact: Fact, sizes: tuple[int, ...], wire: torch.device, concat: bool) -> None:
+        """Take in what the ranks agreed on: each one's size, and the device that the pieces travel on."""
         if self.fact.vacant and fact != self.fact:
             # `reshape` and `to` keep an empty rank's own graph attached.
-            self.rows = self.rows.reshape(0, *fact.row_shape).to(fact.dtype)
-        self.fact, self.sizes, self.wire = fact, sizes, wire
-        self._row_bytes = math.prod(fact.row_shape) * fact.dtype.itemsize
+            self.part = self.part.reshape(fact.shape_with(0)).to(fact.dtype)
+        self.fact, self.wire, self.layout = fact, wire, _layout(fact, sizes, concat)
 
-    def queue_send(self, channel: Channel, receivers: Sequence[int], sends: Queue) -> None:
-        if self.rows.nbytes > channel.inline_limit:
-            rows = self.rows.detach().to(self.wire)
-            rows = rows.contiguous() if len(receivers) > 2 else rows  # once, not for each peer
-            sends.extend((place, rows) for place in receivers)
-
-    def queue_receive(self, channel: Channel, parcels: Sequence[Parcel], receives: Queue) -> None:
-        """Make the result, fill in what is here already, and have the rest land straight in it."""
-        shape, dtype = (sum(self.sizes), *self.fact.row_shape), self.fact.dtype
-        byte_counts = [size * self._row_bytes for size in self.sizes]
-        if self.wire == CPU and 0 < max(byte_counts) <= channel.inline_limit:
-            self.gathered = wrap_bytes(bytearray().join(map(Parcel.take, parcels, byte_counts)), dtype, shape)
+    def queue_receive(self, channel: Channel, parcels: Sequence[Parcel], rounds: Rounds) -> None:
+        """Make the result, fill in what is here already, and have the rest land in it."""
+        layout, dtype, limit = self.layout, self.fact.dtype, channel.inline_limit
+        if not layout.axis and 0 < max(layout.byte_counts) <= limit and self.wire == CPU:
+            content = bytearray().join(map(Parcel.take, parcels, layout.byte_counts))
+            self.gathered = wrap_bytes(content, dtype, layout.shape)
             return
-        self.gathered = allocate(shape, dtype, self.wire)
-        for place, (piece, count) in enumerate(zip(self.gathered.split(self.sizes), byte_counts, strict=True)):
-            if count > channel.inline_limit:
-                receives.append((place, piece))
+        self.gathered = allocate(layout.shape, dtype, self.wire)
+        pieces = layout.pieces(self.gathered)
+        for place, (piece, count) in enumerate(zip(pieces, layout.byte_counts, strict=True)):
+            if 0 < count <= limit:
+                piece.copy_(wrap_bytes(bytearray(parcels[place].take(count)), dtype, piece.shape))
             elif count:
-                as_bytes(piece).copy_(from_buffer(parcels[place].take(count)))
+                for number, chunk in enumerate(layout.chunks(piece)):
+                    rounds[number][1].append((place, chunk))
+        self._own_piece = pieces[channel.me]
+
+    def queue_send(self, channel: Channel, receivers: Sequence[int], rounds: Rounds) -> None:
+        if self.layout.byte_counts[channel.me] <= channel.inline_limit:
+            return
+        part = self.part.detach()
+        is_ready = part.device == self.wire and part.is_contiguous() and not part.is_conj()
+        if not is_ready and self._own_piece is not None and self._own_piece.is_contiguous():
+            part = self._own_piece.copy_(part)  # the copy that it needs to travel is then no extra one
+        for number, chunk in enumerate(self.layout.chunks(on(part, self.wire))):
+            rounds[number][0].extend((place, chunk) for place in receivers)
 
     def joined(self, device: torch.device | None) -> Any:
         return self._restored(self.gathered, device)
 
     def by_rank(self, device: torch.device | None) -> list[Any]:
         was_scalar = self.fact.shape == ()
-        pieces = self.gathered.split(self.sizes)
-        return [self._restored(rows[0] if was_scalar and len(rows) else rows, device) for rows in pieces]
+        pieces = self.layout.pieces(self.gathered)
+        return [self._restored(piece[0] if was_scalar and len(piece) else piece, device) for piece in pieces]
 
-    def _restored(self, rows: Tensor, device: torch.device | None) -> Any:
-        if self.fact.shape and self.fact.shape[0] is not None:
-            rows = rows.movedim(0, self.fact.shape.index(None)).contiguous()
-        return rows.cpu().numpy() if self.is_array else on(rows, device or self.rows.device)
+    def _restored(self, tensor: Tensor, device: torch.device | None) -> Any:
+        return tensor.cpu().numpy() if self.is_array else on(tensor, device or self.part.device)
 
 
 class ObjectLeaf:
@@ -105,7 +146,7 @@ class ObjectLeaf:
             self._axis = _axis(path, value.shape, dim)
             # The width of a text dtype follows its longest string, so it may differ.
             dtype = value.dtype.type.__name__ if value.dtype.kind in "SU" else str(value.dtype)
-            self.fact = Fact.of_shape("an array of objects", dtype, value.shape, self._axis)
+            self.fact = array_fact("an array of objects", dtype, value.shape, self._axis)
 
     def pack(self, channel: Channel) -> Bytes:
         content = pickled(self._value, self._path, refuse_gradients=self._refuse_gradients)

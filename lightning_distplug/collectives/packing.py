@@ -22,16 +22,27 @@ _NUMPY_DTYPES = {
 
 def as_bytes(tensor: Tensor) -> Tensor:
     """Return the tensor's bytes in one dimension: a view if it is contiguous, else a copy."""
+    if tensor.dtype is torch.uint8 and tensor.stride() == (1,):
+        return tensor
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     # A tensor of one element counts as contiguous at any stride, and `view` wants a stride of 1.
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
-def host_bytes(tensor: Tensor) -> memoryview:
-    """Return the tensor's bytes on the host: a view if it is contiguous and on the CPU, else a copy."""
+def host_array(tensor: Tensor) -> np.ndarray:
+    """Return an array that has the tensor's bytes in the same order, whatever its own shape and dtype."""
     # For small tensors, each torch operation saved here counts for more than the copy.
     plain = tensor.dtype in _NUMPY_DTYPES and tensor.is_cpu and not (tensor.requires_grad or tensor.is_neg())
-    return (tensor if plain else as_bytes(tensor).cpu()).numpy().ravel().data.cast("B")
+    return (tensor if plain else as_bytes(tensor).cpu()).numpy()
+
+
+def host_bytes(tensor: Tensor) -> memoryview:
+    """Return the tensor's bytes on the host: a view if it is contiguous and on the CPU, else a copy."""
+    return host_array(tensor).ravel().data.cast("B")
+
+
+def row_bytes(tensor: Tensor) -> int:
+    return tensor.shape[1:].numel() * tensor.itemsize
 
 
 def from_buffer(buffer: Bytes) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_distplug.collectives.allocation import allocate
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.group import CPU
-from lightning_distplug.collectives.packing import as_bytes
+from lightning_distplug.collectives.packing import as_bytes, row_bytes
 
 _WIDE_ROW_BYTES = 128 << 10  # from here, a transfer for each row costs the CPU less than sorting rows by rank
 
@@ -67,35 +67,34 @@ def _layout(sizes: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Move(NamedTuple):
+    rows: Tensor
     route: Route
     wire: torch.device
 
 
-def move_rows(channel: Channel, moves: Sequence[Move], tensors: Sequence[Tensor]) -> list[Tensor]:
+def move_rows(channel: Channel, moves: Sequence[Move]) -> list[Tensor]:
     """Send each tensor's rows along its route, all in one transfer, and return the rows that arrive."""
     sends: list[tuple[int, Tensor]] = []
     receives: list[tuple[int, Tensor]] = []
-    landed = [
-        _queue(channel, route, tensor.detach().to(wire), sends, receives)
-        for (route, wire), tensor in zip(moves, tensors, strict=True)
-    ]
+    landed = [_queue(route, rows.detach().to(wire), sends, receives) for rows, route, wire in moves]
     channel.transfer(sends, receives)
     del sends, receives  # frees the sorted copies before the results are made
     results = []
-    for tensor in tensors:
+    for move in moves:
         rows, order = landed.pop(0)
-        results.append((rows if order is None else _select(rows, order.argsort())).to(tensor.device))
+        results.append((rows if order is None else _select(rows, order.argsort())).to(move.rows.device))
     return results
 
 
 def _queue(
-    channel: Channel, route: Route, source: Tensor, sends: list[tuple[int, Tensor]], receives: list[tuple[int, Tensor]]
+    route: Route, source: Tensor, sends: list[tuple[int, Tensor]], receives: list[tuple[int, Tensor]]
 ) -> tuple[Tensor, np.ndarray | None]:
     """Return where the rows will land and, if that is not yet their place, the row that each one is."""
     landing = allocate((len(route.into.order), *source.shape[1:]), source.dtype, source.device)
-    if source.device == CPU and source.shape[1:].numel() * source.element_size() >= _WIDE_ROW_BYTES:
-        sends.extend((place, source[row]) for place, rows in enumerate(route.out.by_rank()) for row in rows)
-        receives.extend((place, landing[row]) for place, rows in enumerate(route.into.by_rank()) for row in rows)
+    if source.device == CPU and row_bytes(source) >= _WIDE_ROW_BYTES:
+        for queue, tensor, ends in ((sends, source, route.out), (receives, landing, route.into)):
+            wide = as_bytes(tensor).view(len(tensor), row_bytes(source)).unbind()
+            queue.extend((place, wide[row]) for place, rows in enumerate(ends.by_rank()) for row in rows)
         return landing, None
     sends.extend(enumerate(_select(source, route.out.order).split(route.out.counts())))
     receives.extend(enumerate(landing.split(route.into.counts())))

@@ -1,9 +1,8 @@
 """Shuffle a batch across ranks. Each sample travels once, straight to the rank that gets it."""
 
-import math
 import operator
-import pickle
 import zlib
+from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -24,12 +23,17 @@ from lightning_distplug.collectives.agreement import (
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.gradients import with_gradients
 from lightning_distplug.collectives.group import Group
-from lightning_distplug.collectives.packing import Bytes, host_bytes, on, pickled, wrap_bytes
+from lightning_distplug.collectives.packing import Bytes, row_bytes
 from lightning_distplug.collectives.permutation import Permutation, derive_seed, draw_order, seed_chain
 from lightning_distplug.collectives.route import Move, Route, move_rows
 from lightning_distplug.collectives.shuffle_leaves import Samples
-
-_FEW_SAMPLES = 512  # up to here, copying rows one by one beats a second round trip
+from lightning_distplug.collectives.shuffle_parcels import (
+    pack_objects,
+    pack_rows,
+    take_pickles,
+    unpack_objects,
+    unpack_rows,
+)
 
 
 def shuffle(
@@ -69,7 +73,7 @@ def shuffle(
         indices = draw_order(proposal, samples.count * channel.size)
         exchange = _Exchange(channel, "shuffle", samples, indices, (samples.count,) * channel.size)
     agreed = exchange.agree(proposal, "new")
-    sizes, seeds, *_ = zip(*agreed.numbers, strict=True)
+    sizes, seeds = agreed.numbers[:2]
     if len(set(sizes)) > 1 or len(set(seeds)) > 1:
         indices = draw_order(seeds[0], sum(sizes))
         with preparing(channel, "shuffle"):
@@ -124,89 +128,68 @@ class _Exchange:
         inverse: bool = False,
     ) -> None:
         self._channel, self._call, self._samples = channel, call, samples
-        self._most_samples = max(sizes)
+        self._widest_small_row = channel.inline_limit // (max(sizes) or 1)
         route = Route.of(indices, sizes, channel.me)
         self._route = route.reversed() if inverse else route
-        self._parcels = self._pack()
+        self._parcels: list[list[Bytes]] = [[] for _ in sizes]
+        for path, leaf in samples.leaves.items():
+            if leaf.objects is not None:
+                pack_objects(leaf.objects, path, self._route.out, self._parcels)
+            elif leaf.count and 0 < leaf.tensors[path].nbytes <= leaf.count * self._widest_small_row:
+                pack_rows(leaf.tensors[path], self._route.out, self._parcels)
 
     def agree(self, seed: int, permutation_name: str) -> Agreement:
-        facts = self._samples.facts()
+        facts, numbers = self._samples.facts(), [self._samples.count, seed]
         facts["the permutation"] = Fact(permutation_name)
-        flags = [flags_of(tensor, torch.is_grad_enabled()) for tensor in self._samples.tensors.values()]
-        return agree(self._channel, self._call, facts, [self._samples.count, seed, *flags], self._parcels)
+        for tensor in self._samples.tensors.values():
+            numbers.append(flags_of(tensor, torch.is_grad_enabled()))
+        return agree(self._channel, self._call, facts, numbers, self._parcels)
 
     def finish(self, agreed: Agreement) -> Any:
         samples, channel = self._samples, self._channel
-        arrived = list(map(Parcel, agreed.parcels))
-        _, _, *by_rank = zip(*agreed.numbers, strict=True)
-        flags = {name: reduce(operator.or_, each) for name, each in zip(samples.tensors, by_rank, strict=True)}
-        objects: dict[str, list[Any]] = {}
-        inputs: dict[str, Tensor] = {}
+        arrived, columns = list(map(Parcel, agreed.parcels)), iter(agreed.numbers[2:])
+        pickles: dict[str, list[memoryview]] = {}
         results: dict[str, Tensor] = {}
-        moves: dict[str, Move] = {}
+        large: dict[str, Move] = {}
+        tracked: dict[str, Move] = {}
         for path, leaf in samples.leaves.items():
             route = self._route
-            objects[path] = [] if leaf.objects is None else self._unpack_objects(arrived)
-            if leaf.ragged:
-                route = Route(route.out.spread(leaf.objects or []), route.into.spread(objects[path]))
-            for name, tensor in leaf.tensors.items():
-                fact = agreed.facts[name]
-                inputs[name] = tensor.reshape(0, *fact.row_shape).to(fact.dtype) if tensor.shape == (0,) else tensor
-                if not leaf.ragged and self._is_small(inputs[name]):
-                    results[name] = self._unpack_rows(inputs[name], arrived)
-                if name not in results or flags[name] & NEEDS_GRADIENT:
-                    moves[name] = Move(route, channel.device_for(tensor, bool(flags[name] & ON_GPU)))
-
-        if large := [name for name in inputs if name not in results]:
-            moved = move_rows(channel, [moves[name] for name in large], [inputs[name] for name in large])
-            results.update(zip(large, moved, strict=True))
-
-        if tracked := [name for name in inputs if flags[name] & NEEDS_GRADIENT]:
-            back = [Move(moves[name].route.reversed(), moves[name].wire) for name in tracked]
-            before, after = ([tensors[name] for name in tracked] for tensors in (inputs, results))
-            results.update(zip(tracked, with_gradients(before, after, partial(move_rows, channel, back)), strict=True))
-
-        rebuilt = {
-            path: leaf.rebuild(objects[path], [results[name] for name in leaf.tensors])
-            for path, leaf in samples.leaves.items()
-        }
-        return samples.tree.rebuild({**samples.tree.leaves, **rebuilt})
-
-    def _is_small(self, tensor: Tensor) -> bool:
-        size = self._most_samples * math.prod(tensor.shape[1:]) * tensor.itemsize
-        return 0 < size <= self._channel.inline_limit and self._most_samples <= _FEW_SAMPLES
-
-    def _pack(self) -> list[list[Bytes]]:
-        rows_for = self._route.out.by_rank()
-        parcels: list[list[Bytes]] = [[] for _ in rows_for]
-        for path, leaf in self._samples.leaves.items():
             if leaf.objects is not None:
-                for parcel, rows in zip(parcels, rows_for, strict=True):
-                    if entries := [leaf.objects[row] for row in rows]:
-                        content = pickled(entries, path, refuse_gradients=torch.is_grad_enabled())
-                        parcel += [len(content).to_bytes(8, "little"), content]
-            elif leaf.count and self._is_small(leaf.tensors[path]):
-                content = host_bytes(leaf.tensors[path])
-                width = len(content) // leaf.count
-                for parcel, rows in zip(parcels, rows_for, strict=True):
-                    parcel += [content[row * width : (row + 1) * width] for row in rows]
-        return parcels
+                pickles[path] = take_pickles(arrived, route.into)
+                if leaf.ragged:
+                    route = Route(
+                        route.out.spread(leaf.objects), route.into.spread(unpack_objects(pickles[path], route.into))
+                    )
+            for name, tensor in leaf.tensors.items():
+                fact, flags = agreed.facts[name], reduce(operator.or_, next(columns))
+                if tensor.shape == (0,):
+                    tensor = tensor.reshape(fact.shape_with(0)).to(fact.dtype)
+                is_small = not leaf.ragged and 0 < row_bytes(tensor) <= self._widest_small_row
+                if is_small:
+                    results[name] = unpack_rows(tensor, arrived, route.into)
+                if not is_small or flags & NEEDS_GRADIENT:
+                    move = Move(tensor, route, channel.device_for(tensor, bool(flags & ON_GPU)))
+                    if not is_small:
+                        large[name] = move
+                    if flags & NEEDS_GRADIENT:
+                        tracked[name] = move
+        if large:
+            results.update(zip(large, move_rows(channel, list(large.values())), strict=True))
+        if tracked:
+            moves = list(tracked.values())
+            send_back = partial(_send_back, channel, [(move.route.reversed(), move.wire) for move in moves])
+            attached = with_gradients([move.rows for move in moves], [results[name] for name in tracked], send_back)
+            results.update(zip(tracked, attached, strict=True))
 
-    def _unpack_objects(self, arrived: list[Parcel]) -> list[Any]:
-        entries: list[Any] = [None] * self._samples.count
-        for parcel, rows in zip(arrived, self._route.into.by_rank(), strict=True):
-            if rows:
-                content = parcel.take(int.from_bytes(parcel.take(8), "little"))
-                for row, entry in zip(rows, pickle.loads(content), strict=True):
-                    entries[row] = entry
-        return entries
+        rebuilt = samples.tree.leaves.copy()
+        for path, leaf in samples.leaves.items():
+            # Only now, so that an object that fails to load here leaves no other rank waiting in the transfer.
+            objects = unpack_objects(pickles[path], self._route.into) if path in pickles else []
+            rebuilt[path] = leaf.rebuild(objects, list(map(results.__getitem__, leaf.tensors)))
+        return samples.tree.rebuild(rebuilt)
 
-    def _unpack_rows(self, like: Tensor, arrived: list[Parcel]) -> Tensor:
-        if not (count := self._samples.count):
-            return torch.empty_like(like)
-        width, pieces = like.nbytes // count, [memoryview(b"")] * count
-        for parcel, rows in zip(arrived, self._route.into.by_rank(), strict=True):
-            content = parcel.take(len(rows) * width)
-            for index, row in enumerate(rows):
-                pieces[row] = content[index * width : (index + 1) * width]
-        return on(wrap_bytes(bytearray().join(pieces), like.dtype, like.shape), like.device)
+
+def _send_back(
+    channel: Channel, ways: Sequence[tuple[Route, torch.device]], gradients: Sequence[Tensor]
+) -> list[Tensor]:
+    return move_rows(channel, [Move(gradient, *way) for gradient, way in zip(gradients, ways, strict=True)])

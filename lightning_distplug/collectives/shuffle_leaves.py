@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_distplug.collectives.agreement import Fact
+from lightning_distplug.collectives.agreement import Fact, array_fact
 from lightning_distplug.collectives.packing import as_dense_tensor, is_numeric_array
 from lightning_distplug.collectives.tree import Tree, open_container
 from lightning_distplug.collectives.voxels import Voxels
@@ -186,5 +186,5 @@ class Samples:
             if path not in leaf.tensors:
                 facts[path] = Fact(leaf.kind)
             for name, tensor in leaf.tensors.items():
-                facts[name] = Fact.of_tensor(tensor, leaf.kind)
+                facts[name] = array_fact(leaf.kind, tensor.dtype, tensor.shape)
         return facts

@@ -5,9 +5,11 @@ import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
+from torch import Tensor
 
-def is_list(node: Any) -> bool:
-    return isinstance(node, list)
+
+def _is_tensor_or_list(node: Any) -> bool:
+    return isinstance(node, (Tensor, list))
 
 
 class Tree:
@@ -23,7 +25,7 @@ class Tree:
     {'a': (0, 0), 'b': 0}
     """
 
-    def __init__(self, data: Any, root: str | None, is_leaf: Callable[[Any], bool] = is_list) -> None:
+    def __init__(self, data: Any, root: str | None, is_leaf: Callable[[Any], bool] = _is_tensor_or_list) -> None:
         self.leaves: dict[str, Any] = {}
         self.kinds: dict[str, str] = {}  # of the containers
         self._root = root or ""
@@ -62,7 +64,8 @@ def open_container(node: Any) -> tuple[str, list[tuple[str, Any]]] | None:
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         return f"a {type(node).__name__}", [(f".{name}", getattr(node, name)) for name in node._fields]
     if isinstance(node, (tuple, list)):
-        return "a list" if is_list(node) else "a tuple", [(f"[{index}]", child) for index, child in enumerate(node)]
+        kind = "a list" if isinstance(node, list) else "a tuple"
+        return kind, [(f"[{index}]", child) for index, child in enumerate(node)]
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         names = [field.name for field in dataclasses.fields(node)]
         return f"a {type(node).__name__}", [(f".{name}", getattr(node, name)) for name in names]
