@@ -1,8 +1,5 @@
 """The one transport: a swap of short messages between all ranks, and a transfer of tensors between pairs."""
 
-import functools
-import struct
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import ClassVar
 
@@ -13,32 +10,12 @@ from torch import Tensor
 from lightning_distplug.collectives import group as groups
 from lightning_distplug.collectives.group import CPU
 from lightning_distplug.collectives.packing import Bytes, as_bytes, from_buffer, host_bytes, on
+from lightning_distplug.collectives.slots import LABEL, Slots, slots_after
 
 Transfers = Sequence[tuple[int, Tensor]]  # a rank's place in the channel, and a tensor
 
 SMALL_BYTES = 64 << 10  # up to here, a copy into a message costs less than a transfer of its own
-_LENGTH = struct.Struct("<q")
 _TAG = 0xD157  # keeps gloo from pairing our transfers with the user's
-
-
-def slot_bytes(ranks: int) -> int:
-    """Return the room for each peer in a swap's first round. It shrinks so that the round stays small."""
-    return max(128, min(16 << 10, (64 << 10) // ranks))
-
-
-class _Slots:
-    """The buffers of a swap's first round, as bytes and as tensors."""
-
-    def __init__(self, ranks: int) -> None:
-        self.size = slot_bytes(ranks)
-        self.outbox, self.inbox = (memoryview(bytearray(self.size * ranks)) for _ in range(2))
-        with torch.inference_mode(False):  # they are used outside it too
-            self.out_tensor, self.in_tensor = from_buffer(self.outbox), from_buffer(self.inbox)
-
-
-@functools.lru_cache(8)
-def _slots(ranks: int, thread: int) -> _Slots:
-    return _Slots(ranks)
 
 
 def _copy(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
@@ -56,7 +33,7 @@ class Channel:
     busy: ClassVar[bool] = False
 
     def __init__(self, group: groups.Group = None, present: Sequence[int] | None = None) -> None:
-        members, own_rank, self._backends = groups.membership(group)
+        members, own_rank, self._backends, self._longest_messages = groups.membership(group)
         self.group = group
         self.ranks = members if present is None else [rank for rank in members if rank in present]
         self.size = len(self.ranks)
@@ -80,20 +57,20 @@ class Channel:
     def swap(self, messages: Sequence[Bytes]) -> list[Bytes]:
         """Send each rank its message and return each rank's message to us.
 
-        The first round has the same size in every call, so ranks that disagree cannot abort the backend. Only
-        messages too long for it need a second.
+        The size of the first round follows from earlier swaps alone, so ranks that disagree cannot abort the
+        backend. Only messages too long for it need a second.
         """
         received = list(messages)
         if not self.peers:
             return received
-        slots = _slots(self.size, threading.get_ident())
+        slots = slots_after(self.size, self._longest_messages)
         slot, outbox = slots.size, slots.outbox
-        room = slot - _LENGTH.size
+        room, longest = slot - LABEL.size, max(map(len, messages))
         staged: dict[int, Tensor] = {}
         sends, receives = [], []
         for peer in self.peers:
-            message, start = messages[peer], peer * slot + _LENGTH.size
-            _LENGTH.pack_into(outbox, peer * slot, len(message))
+            message, start = messages[peer], peer * slot + LABEL.size
+            LABEL.pack_into(outbox, peer * slot, len(message), longest)
             if len(message) <= room:
                 outbox[start : start + len(message)] = message
                 continue
@@ -103,11 +80,14 @@ class Channel:
             sends.append((peer, staged[id(message)]))
         inbox = self._swap_slots(slots)
         for peer in self.peers:
-            (length,), start = _LENGTH.unpack_from(inbox, peer * slot), peer * slot + _LENGTH.size
+            (length, their_longest), start = LABEL.unpack_from(inbox, peer * slot), peer * slot + LABEL.size
+            longest = max(longest, their_longest)
             if length <= room:
                 received[peer] = bytearray(inbox[start : start + length])
             else:
                 receives.append((peer, torch.empty(length, dtype=torch.uint8, device=self._message_device)))
+        if self._is_whole_group:
+            self._longest_messages.append(longest)
         if sends or receives:
             self.transfer(sends, receives)
         for peer, tensor in receives:
@@ -117,14 +97,8 @@ class Channel:
     def transfer(self, sends: Transfers, receives: Transfers) -> None:
         """Move tensors between pairs of ranks, in place. Both ends list a pair's tensors in the same order."""
         operations, own_sources, own_targets, staged = [], [], [], []
-        for place, target in receives:
-            if place == self.me:
-                own_targets.append(target)
-            elif target.numel():
-                landing = target if target.is_contiguous() else target.new_empty(target.shape)
-                operations.append(dist.P2POp(dist.irecv, as_bytes(landing), self.ranks[place], self.group, _TAG))
-                staged.append((landing, target))
         packed: dict[int, Tensor] = {}  # one copy, if it needs one, however many ranks it goes to
+        # Sends come first. On gloo, one whose receive is posted already is written at once, which holds up the rest.
         for place, source in sends:
             if place == self.me:
                 own_sources.append(source)
@@ -132,13 +106,20 @@ class Channel:
                 if id(source) not in packed:
                     packed[id(source)] = as_bytes(source)
                 operations.append(dist.P2POp(dist.isend, packed[id(source)], self.ranks[place], self.group, _TAG))
+        for place, target in receives:
+            if place == self.me:
+                own_targets.append(target)
+            elif target.numel():
+                landing = target if target.is_contiguous() else target.new_empty(target.shape)
+                operations.append(dist.P2POp(dist.irecv, as_bytes(landing), self.ranks[place], self.group, _TAG))
+                staged.append((landing, target))
         under_way = self._unguarded(dist.batch_isend_irecv, operations) if operations else []
         _copy(zip(own_sources, own_targets, strict=True))
         for work in under_way:
             work.wait()
         _copy(staged)
 
-    def _swap_slots(self, slots: _Slots) -> memoryview:
+    def _swap_slots(self, slots: Slots) -> memoryview:
         outbox, inbox = slots.out_tensor, slots.in_tensor
         if self._message_device != CPU:
             outbox = outbox.to(self._message_device)

@@ -1,6 +1,7 @@
 """Facts about a process group. "No group" is handled here: it counts as one rank."""
 
 import weakref
+from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -43,20 +44,22 @@ class Membership(NamedTuple):
     ranks: list[int]  # global
     own_rank: int
     backends: str
+    longest_messages: deque[int]  # of the last two swaps among all members, so the same on each
 
 
 _MEMBERSHIPS: "weakref.WeakKeyDictionary[dist.ProcessGroup, Membership]" = weakref.WeakKeyDictionary()
 
 
 def membership(group: Group = None) -> Membership:
-    """Return what never changes about `group`. Asking torch each time would slow small collectives."""
+    """Return what is known about `group`. Asking torch each time would slow small collectives."""
     if (world := dist.group.WORLD) is None:
-        return Membership([0], 0, "")
+        return Membership([0], 0, "", deque())
     key = world if group is None else group
     if not isinstance(key, dist.ProcessGroup):
         raise ValueError(f"Rank {rank()} is not in `group`. Make the call on the group's members only.")
     if (known := _MEMBERSHIPS.get(key)) is None:
-        known = _MEMBERSHIPS[key] = Membership(dist.get_process_group_ranks(key), rank(), dist.get_backend_config(key))
+        ranks, backends = dist.get_process_group_ranks(key), dist.get_backend_config(key)
+        known = _MEMBERSHIPS[key] = Membership(ranks, rank(), backends, deque([0], maxlen=2))
     return known
 
 

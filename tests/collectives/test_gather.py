@@ -2,7 +2,6 @@ import collections
 import dataclasses
 import random
 import threading
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -70,6 +69,30 @@ def test_any_tensor_equals_cat(on_ranks, world_size):
             assert result.is_contiguous()
 
     on_ranks(world_size, check)
+
+
+@pytest.mark.parametrize("shape", [(700, 0, 3), (2, 0, 1100), (1, 2200, 0), (0, 45, 50)])
+def test_large_strided_tensors_along_any_dim_with_gradients(shape):
+    """The dimension of 0 is joined. The results pass 4 MiB, so later dimensions travel in rounds."""
+    dim, sizes = shape.index(0), [3, 0, 601, 97]
+
+    def check():
+        torch.manual_seed(0)
+        rank = dist.get_rank()
+        whole, weights = torch.rand(2, *(size or sum(sizes) for size in shape))
+        parts = whole.split(sizes, dim)
+        for mine in (parts[rank].clone(), parts[rank].mT.contiguous().mT):
+            assert torch.equal(dp.gather(mine, dim=dim), whole)
+            on_one = dp.gather(mine, dim=dim, dst=3)
+            assert torch.equal(on_one, whole) if rank == 3 else on_one is None
+            result = dp.gather(mine.requires_grad_(), dim=dim, concat=rank < 2, sync_grads=True)
+            pieces = result.split(sizes, dim) if rank < 2 else result
+            assert all(map(torch.equal, pieces, parts))
+            assert rank < 2 or all(piece.is_contiguous() for piece in pieces)
+            (torch.cat(pieces, dim) * weights * (rank + 1)).sum().backward()
+            torch.testing.assert_close(mine.grad, 10 * weights.split(sizes, dim)[rank])
+
+    run_ranks(4, check)
 
 
 def test_a_result_on_huge_pages_is_an_ordinary_tensor():
@@ -207,16 +230,3 @@ def test_bad_input_is_the_same_error_everywhere_and_the_group_survives(on_ranks)
 
     first, *others = on_ranks(3, check)
     assert others == [first, first]
-
-
-def test_small_data_takes_one_round_trip():
-    def check():
-        with (
-            mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as swap,
-            mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as transfer,
-        ):
-            dp.gather({"a": torch.ones(8 + dist.get_rank(), 10), "b": ["x"]})
-            dp.shuffle(torch.ones(32, 128), seed=1)
-        return swap.call_count, transfer.call_count
-
-    assert run_ranks(2, check) == [(2, 0), (2, 0)]

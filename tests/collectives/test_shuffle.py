@@ -1,3 +1,4 @@
+import contextlib
 import random
 import threading
 
@@ -159,3 +160,31 @@ def test_bad_input_is_the_same_error_everywhere_and_the_group_survives(on_ranks)
 
     first, second = on_ranks(2, check)
     assert first == second
+
+
+class LoadsOnRankZero:
+    def __init__(self):
+        self.state = 1
+
+    def __setstate__(self, state):
+        if dist.get_rank():
+            raise ImportError("not installed here")
+
+
+def test_an_object_that_fails_to_load_leaves_no_rank_waiting():
+    def check():
+        batch = {"a": [LoadsOnRankZero()] * 8, "b": torch.ones(8, 40_000)}
+        with pytest.raises(ImportError) if dist.get_rank() else contextlib.nullcontext():
+            dp.shuffle(batch)
+        return dp.gather([dist.get_rank()])
+
+    assert run_ranks(2, check, deadline=30) == [[0, 1]] * 2
+
+
+def test_many_small_samples(on_ranks):
+    def check():
+        whole = torch.arange(6000, dtype=torch.int16)
+        shuffled, permutation = dp.shuffle(whole.chunk(3)[dist.get_rank()])
+        assert torch.equal(shuffled, whole[permutation.indices].chunk(3)[dist.get_rank()])
+
+    on_ranks(3, check)

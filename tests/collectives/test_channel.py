@@ -1,0 +1,61 @@
+import random
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+import lightning_distplug as dp
+from lightning_distplug.collectives.channel import Channel
+from tests.ranks import run_ranks
+
+
+def rounds_of(call):
+    """Return the bytes of each first round that `call` makes, and the number of its other rounds."""
+    with (
+        mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as swap,
+        mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as transfer,
+    ):
+        call()
+    return [each.args[0].nbytes for each in swap.call_args_list], transfer.call_count
+
+
+def test_small_data_takes_one_round_trip():
+    def check():
+        return [
+            rounds_of(lambda: dp.gather({"a": torch.ones(8 + dist.get_rank(), 10), "b": ["x"]})),
+            rounds_of(lambda: dp.shuffle(torch.ones(32, 128), seed=1)),
+        ]
+
+    assert run_ranks(2, check) == [[([32768], 0)] * 2] * 2
+
+
+def test_the_first_round_grows_only_while_long_messages_repeat():
+    def check():
+        long = [bytes(130_000)] * dist.get_rank()
+        calls = [long, [], long, [], long, long, long, long, [], []]
+        return [rounds_of(lambda data=data: dp.gather(data)) for data in calls]
+
+    first, second = run_ranks(2, check)
+    assert first == second
+    assert [transfers for _, transfers in first] == [1, 0, 1, 0, 1, 1, 0, 0, 0, 0]
+    assert [sent > 32768 for (sent,), _ in first] == [False] * 6 + [True] * 3 + [False]
+
+
+def test_any_sequence_of_swaps_delivers_every_message():
+    """Lengths sit around the slots' edges and repeat, in groups and among some of their ranks."""
+
+    def check():
+        draw, rank = random.Random(0), dist.get_rank()
+        groups = [(None, [0, 1, 2, 3]), (dist.group.WORLD, [0, 1, 2, 3]), (dist.new_group([0, 2, 3]), [0, 2, 3])]
+        for _ in range(60):
+            edge = draw.choice([20, 16384, 32768, 147_456, 262_144, 400_000])
+            for _ in range(draw.randint(1, 5)):
+                group, ranks = draw.choice(groups)
+                present = sorted(draw.sample(ranks, 2)) if draw.random() < 0.25 else ranks
+                lengths = [0, 1, edge - 17, edge - 16, edge - 15, edge]
+                post = {(a, b): draw.randbytes(draw.choice(lengths)) for a in present for b in present}
+                if rank in present:
+                    received = Channel(group, present).swap([post[rank, peer] for peer in present])
+                    assert list(map(bytes, received)) == [post[peer, rank] for peer in present]
+
+    run_ranks(4, check)
