@@ -16,9 +16,11 @@ from lightning_distplug.collectives.gather_leaves import Layout, Queue, Rounds, 
 from lightning_distplug.collectives.gradients import with_gradients
 from lightning_distplug.collectives.group import Group, name_ranks
 from lightning_distplug.collectives.packing import Bytes
+from lightning_distplug.collectives.tracing import untraced
 from lightning_distplug.collectives.tree import Tree
 
 
+@untraced
 def gather(
     data: Any, *, concat: bool = True, dim: int = 0, dst: Dst = None, group: Group = None, sync_grads: bool = False
 ) -> Any:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_distplug.collectives.tracing import untraced
+
 SendBack = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
@@ -26,6 +28,7 @@ class _Received(torch.autograd.Function):
         return tuple(output.detach() for output in outputs)
 
     @staticmethod
+    @untraced
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         returned = zip(ctx.send_back(gradients), ctx.needs_input_grad[3:], strict=True)

@@ -34,8 +34,10 @@ from lightning_distplug.collectives.shuffle_parcels import (
     unpack_objects,
     unpack_rows,
 )
+from lightning_distplug.collectives.tracing import untraced
 
 
+@untraced
 def shuffle(
     batch: Any, permutation: Permutation | None = None, *, group: Group = None, seed: int | None = None
 ) -> tuple[Any, Permutation]:
@@ -84,6 +86,7 @@ def shuffle(
     return exchange.finish(agreed), Permutation(torch.from_numpy(indices), sizes, group)
 
 
+@untraced
 def unshuffle(outputs: Any, permutation: Permutation) -> Any:
     """Send each row of `outputs` back to the rank and place that its sample came from. Differentiable.
 

@@ -14,6 +14,7 @@ from lightning_distplug._lightning.replacing import replaced
 from lightning_distplug.collectives.agreement import CollectiveError, require_same
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.group import Group, membership, name_ranks, world_size
+from lightning_distplug.collectives.tracing import untraced
 from lightning_distplug.evaluation.meetings import Meetings
 
 # Methods of `ProcessGroup`, which every function of `torch.distributed` ends in. Their names vary by version.
@@ -55,6 +56,7 @@ class Calls:
     def _guarded(self, name: str) -> Callable[..., Any]:
         method = getattr(dist.ProcessGroup, name)
 
+        @untraced
         def guarded(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
             if not Channel.busy and (self._meetings.among_steps or not _PAIRWISE.match(name)):
                 self._announce(group, _describe(name, args))

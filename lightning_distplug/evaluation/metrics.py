@@ -14,6 +14,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 from lightning_distplug._lightning.replacing import replaced
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.gather import gather_over
+from lightning_distplug.collectives.tracing import untraced
 
 RowTypes = dict[tuple[str, str], tuple[torch.dtype, torch.Size]]
 
@@ -22,6 +23,7 @@ def exact_metrics() -> AbstractContextManager[None]:
     """Replace the sync of all metrics, which reaches those in callbacks and plain containers too."""
     stock = Metric._sync_dist
 
+    @untraced
     def sync(metric: Metric, dist_sync_fn: Callable[..., Any] = gather_all_tensors, process_group: Any = None) -> None:
         if dist_sync_fn is gather_all_tensors:
             _sync_states(metric, Channel.open(process_group or metric.process_group))

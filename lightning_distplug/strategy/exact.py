@@ -15,6 +15,7 @@ from lightning_distplug._lightning.trainer_state import convert_to_tensors, in_t
 from lightning_distplug.collectives.agreement import CollectiveError
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.gather import gather
+from lightning_distplug.collectives.tracing import untraced
 from lightning_distplug.evaluation.all_gather import all_gather
 from lightning_distplug.evaluation.metrics import exact_metrics
 from lightning_distplug.evaluation.run import ExactEvaluation
@@ -61,6 +62,7 @@ class ExactStrategy(OptimizedStrategy):
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._after_step(super().predict_step(*args, **kwargs))
 
+    @untraced
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if not self._takes_uneven_data:
             return super().all_gather(tensor, group, sync_grads)
@@ -79,6 +81,7 @@ class ExactStrategy(OptimizedStrategy):
             return super().reduce_boolean_decision(decision, all)
         return (min if all else max)(gather([bool(decision)]))
 
+    @untraced
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         if self._among_steps:
             Channel.open()
