@@ -40,7 +40,8 @@ class Model(pl.LightningModule):
     def validation_step(self, ids):
         if self.fails_in("step"):
             self.fail()
-        return {"id": ids, "name": list(map(str, ids.tolist()))}
+        too_wide_for_a_header = torch.zeros(len(ids), 20_000)
+        return {"id": ids, "name": list(map(str, ids.tolist())), "features": too_wide_for_a_header}
 
     test_step = predict_step = validation_step
 
