@@ -15,20 +15,20 @@ from tests.cluster.launching import assert_all_rows, fork_from_a_fresh_process, 
 from tests.commands import free_port
 from tests.ranks import QUIET, run_ranks
 
-ENDINGS = pytest.mark.parametrize("ending", ["", "_find_unused_parameters_true"])
+FIND_UNUSED = "_find_unused_parameters_true"
 
 
 @pytest.mark.slow
-@ENDINGS
 @pytest.mark.parametrize(("name", "reporting"), [("distplug", 2), ("distplug_spawn", 1)])
-def test_subprocess_and_spawn(tmp_path, name, reporting, ending):
-    with start(tmp_path, f"--trainer.strategy={name}{ending}") as job:
+def test_subprocess_and_spawn(tmp_path, name, reporting):
+    """The plain names start these launchers in the tests of faults, logging and the command."""
+    with start(tmp_path, f"--trainer.strategy={name}{FIND_UNUSED}") as job:
         assert job.wait(180) == 0, job.output
         assert logging_ranks(job.output) == [0]
     assert_all_rows(tmp_path, 2, reporting)
 
 
-@ENDINGS
+@pytest.mark.parametrize("ending", ["", FIND_UNUSED])
 @pytest.mark.parametrize("name", ["distplug_fork", "distplug_notebook"])
 def test_fork(tmp_path, name, ending):
     fork_from_a_fresh_process(tmp_path, f"--trainer.strategy={name}{ending}")
