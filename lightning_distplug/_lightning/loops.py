@@ -20,7 +20,7 @@ class Observer(Protocol):
     def before_iterating(self) -> None: ...
     def running(self) -> AbstractContextManager[None]: ...
     def before_steps(self) -> None: ...
-    def step(self, batch: Any, loader_index: int) -> AbstractContextManager[None]: ...
+    def before_step(self, batch: Any, loader_index: int) -> None: ...
     def after_steps(self) -> None: ...
     def after_epoch_end_hooks(self) -> None: ...
 
@@ -125,8 +125,8 @@ class ObservedEvaluationLoop(ObservedLoop, _EvaluationLoop):
         """Lightning calls this when the loader changes, which a rank without batches never sees."""
 
     def _evaluation_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
-        with self.observer.step(batch, dataloader_idx):
-            super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
+        self.observer.before_step(batch, dataloader_idx)
+        super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
 
     def _on_evaluation_epoch_end(self) -> None:
         super()._on_evaluation_epoch_end()
@@ -142,8 +142,8 @@ class ObservedPredictionLoop(ObservedLoop, _PredictionLoop):
         return self.max_batches
 
     def _predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
-        with self.observer.step(batch, dataloader_idx):
-            super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
+        self.observer.before_step(batch, dataloader_idx)
+        super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
 
 
 @contextmanager

@@ -69,8 +69,7 @@ class ExactEvaluation:
         self._meetings.position = Position(0)
         self._steps_before_loader = [0] * len(self._meetings.steps)
 
-    @contextmanager
-    def step(self, batch: Any, loader_index: int) -> Iterator[None]:
+    def before_step(self, batch: Any, loader_index: int) -> None:
         self._close_loaders_before(loader_index)
         meetings = self._meetings
         step = meetings.own_steps - self._steps_before_loader[self._loop.trainer.global_rank]
@@ -80,7 +79,6 @@ class ExactEvaluation:
         if self._values is not None and self._loop.results is not None:
             self._values.samples += samples
             self._loop.results.forget_step_values()
-        yield
 
     def after_step_method(self) -> None:
         """Merge per-step values before the batch-end hooks can read them."""

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_distplug._lightning.training import ddp_options, skip_next_buffer_broadcast, wrap_without_hook
-from lightning_distplug.collectives.group import name_ranks
+from lightning_distplug.collectives.agreement import require_same
 from lightning_distplug.optimizations import Fit, Optimization, Plan
 from lightning_distplug.optimizations.base import resolve
 from lightning_distplug.optimizations.checkpoint import Checkpointer, require_known_version
@@ -64,10 +64,7 @@ class OptimizedStrategy(DDPStrategy):
         requests = [""] * self.world_size
         own = re.sub(r" at 0x\w+", "", str(sorted(map(repr, self._asked))))
         dist.all_gather_object(requests, own)
-        if len(set(requests)) > 1:
-            ranks = {each: [rank for rank, other in enumerate(requests) if other == each] for each in requests}
-            found = " but ".join(f"{each} on {name_ranks(where)}" for each, where in ranks.items())
-            raise ValueError(f"optimizations is {found}. Pass the same on every rank.")
+        require_same("optimizations", dict(enumerate(requests)), "Pass the same on every rank.")
 
     def configure_ddp(self) -> None:
         assert self._fit is not None
