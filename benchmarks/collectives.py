@@ -1,4 +1,4 @@
-"""Speed and memory of `gather` and `shuffle`."""
+"""Speed of `gather` and `shuffle`, and their section of the page."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,8 +13,8 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 
 import lightning_distplug as dp
 from benchmarks import peers
-from benchmarks.measure import Machine, median_times, ms, peak_bytes, table, verdict, worst
-from lightning_distplug.collectives import allocation
+from benchmarks.collectives_growth import growth
+from benchmarks.measure import Machine, median_times, ms, table, verdict, worst
 from tests.monai_peer import monai_helpers
 from tests.same import assert_same
 
@@ -144,41 +144,6 @@ def draw(ratios: dict[tuple[str, int], float], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def on_fresh_memory(work: Callable[[], Any]) -> Any:
-    allocation.freed.clear()
-    return work()
-
-
-def measure_size(device: torch.device, scale: int) -> dict[str, float]:
-    batch, rows = torch.rand(32 * scale, 3, 224, 224, device=device), torch.rand(16384 * scale, 256, device=device)
-    ours = {"shuffle": partial(dp.shuffle, batch), "gather": partial(dp.gather, rows)}
-    return {
-        **median_times({name: partial(on_fresh_memory, work) for name, work in ours.items()}, 5),
-        "shuffle memory": peak_bytes(ours["shuffle"], device) / batch.nbytes,
-        "gather memory": peak_bytes(ours["gather"], device) / (rows.nbytes * dist.get_world_size()),
-        "MoCo memory": peak_bytes(partial(peers.moco_shuffle, batch), device) / batch.nbytes if scale == 1 else 0,
-    }
-
-
-def memory(machine: Machine, quick: bool) -> str:
-    rows = []
-    for ranks in machine.rank_counts([2] if quick else [2, 4, 8]):
-        plain = worst(machine.run(ranks, measure_size, 1))
-        tenfold = worst(machine.run(ranks, measure_size, 10)) if ranks <= 4 and not quick else None
-        for name, unit, bound in (("shuffle", "local batch", 2.5), ("gather", "result", 1.25)):
-            used = [each[f"{name} memory"] for each in (plain, tenfold) if each]
-            rows.append(
-                [
-                    *(name, ranks, f"{used[0]:.2f}x {unit}"),
-                    f"{plain['MoCo memory']:.1f}x" if name == "shuffle" else "",
-                    *((f"{used[1]:.2f}x", f"{tenfold[name] / plain[name]:.1f}x") if tenfold else ("", "")),
-                    f"{bound}x, {verdict(max(used) <= bound)}",
-                ]
-            )
-    header = ["work", "ranks", "extra memory", "MoCo's", "memory at 10x the size", "time at 10x", "memory target"]
-    return table(header, sorted(rows, key=lambda row: row[0], reverse=True))
-
-
 def time_training_step(device: torch.device, rounds: int) -> dict[str, float]:
     def encoder() -> nn.Module:
         layers = [nn.Conv2d(3, 32, 8, 8), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 64, 3, 2), nn.BatchNorm2d(64)]
@@ -226,10 +191,11 @@ def run(devices: str = "cpu", quick: bool = False, plot: Path | None = None) -> 
             "All results are checked equal first, and our own checks stay on. Tensors are float32. Each result is "
             "freed before the next call, as in a training loop, so ours can reuse its memory.",
             speed(machine, quick, plot),
-            "### Memory",
-            "The rise in the worst rank's peak memory, result included, for the first shuffle and gather above. "
-            "No memory is reused here.",
-            memory(machine, quick),
+            "### Memory, and ten times the size",
+            "The rise in the worst rank's peak memory, result included, as a multiple of the local batch for a shuffle "
+            "and of the result for a gather. No memory is reused here. Ten times the size has ten times the first "
+            "dimension, and counts as linear within a quarter of 10x.",
+            growth(machine, quick),
             "### A whole MoCo step",
             "32 images of 3x224x224 a rank, two-layer encoders and a queue of 4096. Larger ones shrink the ratio.",
             training_step(machine, quick),

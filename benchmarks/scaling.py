@@ -23,7 +23,7 @@ def costs(ranks: int) -> dict[tuple[str, str], tuple[float, float]]:
         ("gather 16384x256", "MONAI"): (even * others, 2 * even * ranks),
         ("gather 32768x256 and 2048x256", "ours"): (header + long * others, 2 * header + uneven),
         ("gather 32768x256 and 2048x256", "MONAI"): (long * others, long * (ranks + 1) + uneven),
-        ("the header of any call", "ours"): (header, 2 * header),
+        ("the header of each of these", "ours"): (header, 2 * header),
     }
 
 
