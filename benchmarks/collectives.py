@@ -117,7 +117,8 @@ def speed(machine: Machine, quick: bool, plot: Path | None) -> str:
                 ["work, per rank", "ranks", "ours, ms", "fastest peer, ms", "speed-up", "target"],
                 sorted(rows, key=lambda row: order.index(row[0])),
             ),
-            "Against the bare exchange into a buffer that already exists, with sizes known and nothing checked:",
+            "Against the bare exchange into a buffer that already exists, with sizes known and nothing checked. The "
+            "bare shuffle sends each rank one block and permutes nothing; ours sends each wide row by itself.",
             table(
                 ["work, per rank", "ranks", "ours, ms", "bare, ms", "ratio", "goal of 1.2x"],
                 sorted(limits, key=lambda row: order.index(row[0])),
