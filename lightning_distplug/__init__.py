@@ -22,7 +22,9 @@ from lightning_distplug.devices import (
     parse_gpu_ids,
     parse_tpu_cores,
 )
+from lightning_distplug.lockstep.stand_in import is_stand_in
 from lightning_distplug.rank_filter import RankFilter
+from lightning_distplug.sharding.own_loops import shard
 from lightning_distplug.strategy.distplug import DistPlugStrategy
 from lightning_distplug.trainer import DistPlugTrainer
 
@@ -42,10 +44,12 @@ __all__ = [
     "evenly_divisible_all_gather",
     "gather",
     "get_dist_device",
+    "is_stand_in",
     "optimizations",
     "parse_devices",
     "parse_gpu_ids",
     "parse_tpu_cores",
+    "shard",
     "shuffle",
     "string_list_all_gather",
     "unshuffle",

@@ -1,20 +1,26 @@
 """A Trainer whose `devices=` takes a device string."""
 
 import difflib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import Accelerator, AcceleratorRegistry, MPSAccelerator
-from lightning.pytorch.strategies import ParallelStrategy, Strategy, StrategyRegistry
+from lightning.pytorch.strategies import Strategy
 
-from lightning_distplug._lightning.connector import replace_cluster_environment
-from lightning_distplug.devices.agreement import agreed_num_nodes, check_devices_agree
+from lightning_distplug.compat.connector import replace_cluster_environment
+from lightning_distplug.compat.namespaces import from_lightning, is_lightning
+from lightning_distplug.devices.consistency import agreed_num_nodes, check_devices_agree
 from lightning_distplug.devices.grammar import KINDS, DevicesInput, parse_devices
 from lightning_distplug.devices.hardware import kind_of
 from lightning_distplug.devices.hosts import HostListEnvironment
 
+if TYPE_CHECKING:
+    _Trainer = Trainer
+else:
+    _Trainer = object  # each namespace's `DistPlugTrainer` supplies its own
 
-class DistPlugTrainer(Trainer):
+
+class TrainerBase(_Trainer):
     """Lightning's Trainer, with device strings.
 
     Args:
@@ -38,12 +44,12 @@ class DistPlugTrainer(Trainer):
         **kwargs: Any,
     ) -> None:
         accelerator = accelerator.strip().lower() if isinstance(accelerator, str) else accelerator
-        strategy = _read_strategy_name(strategy) if isinstance(strategy, str) else strategy
+        strategy = _read_strategy_name(strategy, self) if isinstance(strategy, str) else strategy
         kind = _kind_in_effect(accelerator, strategy)
         spec = None
         if kind is not None:
-            if isinstance(strategy, ParallelStrategy) and strategy.parallel_devices:
-                check_devices_agree(parse_devices(devices), strategy.parallel_devices)
+            if own := getattr(strategy, "parallel_devices", None):
+                check_devices_agree(parse_devices(devices), own)
             spec = parse_devices(devices, kind)
             devices = spec.trainer_args()["devices"]
             num_nodes = agreed_num_nodes(spec, num_nodes)
@@ -57,30 +63,35 @@ class DistPlugTrainer(Trainer):
             num_nodes=num_nodes,
             **kwargs,
         )
+        built: Any = self.strategy
         if (
             spec is not None
-            and isinstance(self.strategy, ParallelStrategy)
-            and HostListEnvironment.is_needed(spec.hosts, self.strategy.cluster_environment)
+            and is_lightning(built, "ParallelStrategy")
+            and HostListEnvironment.is_needed(spec.hosts, built.cluster_environment)
         ):
-            replace_cluster_environment(self.strategy, HostListEnvironment(spec.hosts))
+            replace_cluster_environment(built, HostListEnvironment(spec.hosts))
 
 
-def _read_strategy_name(typed: str) -> str:
-    name = typed.strip().lower()
+class DistPlugTrainer(TrainerBase, Trainer):
+    __doc__ = TrainerBase.__doc__
+
+
+def _read_strategy_name(typed: str, trainer: Trainer) -> str:
+    name, registry = typed.strip().lower(), from_lightning(trainer, "strategies.StrategyRegistry")
     # Lightning's own refusal suggests only its own names.
-    if name not in StrategyRegistry and (near := difflib.get_close_matches(name, list(StrategyRegistry), n=1)):
+    if name not in registry and (near := difflib.get_close_matches(name, list(registry), n=1)):
         raise ValueError(f"strategy={typed!r} is not a registered name. Did you mean {near[0]!r}?")
     return name
 
 
 def _kind_in_effect(accelerator: str | Accelerator, strategy: str | Strategy) -> str | None:
     """Return the kind that `devices` must fit, or `None` for a third party's accelerator, which reads it itself."""
-    if accelerator == "auto" and isinstance(strategy, Strategy):
+    if accelerator == "auto" and not isinstance(strategy, str):
         if strategy.accelerator is not None:
             return kind_of(strategy.accelerator)
-        if isinstance(strategy, ParallelStrategy) and strategy.parallel_devices:
-            return KINDS.get(strategy.parallel_devices[0].type)
-    if isinstance(accelerator, Accelerator):
+        if own := getattr(strategy, "parallel_devices", None):
+            return KINDS.get(own[0].type)
+    if not isinstance(accelerator, str):
         return kind_of(accelerator)
     if accelerator == "gpu" and MPSAccelerator.is_available():
         return "mps"

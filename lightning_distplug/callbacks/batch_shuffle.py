@@ -7,11 +7,11 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
-from lightning_distplug.callbacks.shuffled_module import ShuffledModule, batch_norms
+from lightning_distplug.batch_shuffle.shuffled_module import ShuffledModule, batch_norms
 from lightning_distplug.collectives.permutation import derive_seed
+from lightning_distplug.compat.namespaces import from_lightning, require_namespace_of
 
 _STATE_VERSION = 1
 
@@ -59,9 +59,11 @@ class BatchShuffle(pl.Callback):
         self._run_seed, self._steps = state_dict["seed"], state_dict["steps"]
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        require_namespace_of(trainer, self)
         if trainer.global_step == 0:  # a checkpoint's state arrives after this
             self._run_seed, self._steps = None, 0
         # These two hooks run later and may create the submodule.
+        is_overridden = from_lightning(trainer, "utilities.model_helpers.is_overridden")
         if not is_overridden("setup", pl_module) and not is_overridden("configure_model", pl_module):
             self._find_modules(pl_module)
 

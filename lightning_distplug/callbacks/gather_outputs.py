@@ -12,18 +12,23 @@ import lightning.pytorch as pl
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_distplug._lightning.loaders import pads
-from lightning_distplug._lightning.replacing import replaced
-from lightning_distplug._lightning.results import log_shared_values
-from lightning_distplug._lightning.trainer_state import active_loaders, runs_in_child
-from lightning_distplug.callbacks.handover import Handover
 from lightning_distplug.collectives.agreement import share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.destination import parse_destination
-from lightning_distplug.evaluation.outputs import Outputs
-from lightning_distplug.evaluation.sample_order import Recorder, recorded, recorder_of
+from lightning_distplug.compat.loaders import pads
+from lightning_distplug.compat.namespaces import require_namespace_of
+from lightning_distplug.compat.patches import Patch
+from lightning_distplug.compat.results import log_shared_values
+from lightning_distplug.compat.run_end import until_run_ends
+from lightning_distplug.compat.trainer_state import active_loaders, group_of, runs_in_child
+from lightning_distplug.outputs.joining import Outputs
+from lightning_distplug.outputs.parent_process import ResultForParent
+from lightning_distplug.outputs.sample_order import Recorder, recorded, recorder_of
 
 _STAGES = ("validate", "test", "predict")
+_RECORDING = Patch(
+    "the strategy's `process_dataloader`", "`GatherOutputs` is set up", "It records each batch's indices."
+)
 
 
 class GatherOutputs(pl.Callback):
@@ -46,35 +51,35 @@ class GatherOutputs(pl.Callback):
         self._rank = parse_destination(dst).rank
         self._outputs: list[Any] = []
         self._collecting: list[tuple[Outputs, Recorder | None]] = []
-        self._handover = Handover()
+        self._for_parent = ResultForParent()
         self._until_teardown = ExitStack()
 
     @property
     def outputs(self) -> list[Any]:
         """The last run's outputs, one entry for each dataloader. An entry is `None` on ranks outside `dst`."""
-        self._outputs = self._handover.collect(self._outputs)
+        self._outputs = self._for_parent.collect(self._outputs)
         return self._outputs
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        require_namespace_of(trainer, self)
         if self._rank is not None and self._rank >= trainer.world_size:
             raise ValueError(f"dst={self.dst!r} names no rank: there are {trainer.world_size}. Name a lower one.")
-        self._handover.start_run(runs_in_child(trainer), replaces=_stage(trainer) in self.stages)
+        self._for_parent.start_run(runs_in_child(trainer), replaces=_stage(trainer) in self.stages)
         if _stage(trainer) in self.stages:
-            process = trainer.strategy.process_dataloader
 
-            def record(loader: object) -> object:
-                return process(loader if trainer.training else recorded(loader))
+            def recording(process: Any) -> Any:
+                return lambda loader: process(loader if trainer.training else recorded(loader))
 
-            self._until_teardown.enter_context(replaced(trainer.strategy, "process_dataloader", record))
+            self._until_teardown = until_run_ends(trainer)
+            self._until_teardown.enter_context(_RECORDING.wrap(trainer.strategy, "process_dataloader", recording))
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._until_teardown.close()
         holds_for_host = trainer.local_rank == 0 if self._rank is None else trainer.global_rank == self._rank
         if runs_in_child(trainer) and holds_for_host and _stage(trainer) in self.stages:
-            self._handover.leave(self._outputs)
+            self._for_parent.leave(self._outputs)
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
-        self._until_teardown.close()
         self._collecting = []
 
     def on_sanity_check_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -112,7 +117,7 @@ class GatherOutputs(pl.Callback):
     def _finish(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not self._collecting:
             return
-        channel, collecting, self._collecting = Channel.open(), self._collecting, []
+        channel, collecting, self._collecting = Channel.open(group_of(trainer)), self._collecting, []
         holds = self._rank in (None, trainer.global_rank)
         joined = [collected.join(channel, self.dst) for collected, _ in collecting]
         self._outputs = joined if holds else [None] * len(joined)
@@ -134,7 +139,7 @@ class GatherOutputs(pl.Callback):
             error = caught
         reason = None if error is None else "".join(traceback.format_exception_only(error)).strip()
         # The hook may have made calls of its own, so the ranks meet anew.
-        reports = share(Channel.open(), "GatherOutputs", (reason, returned))
+        reports = share(Channel.open(group_of(trainer)), "GatherOutputs", (reason, returned))
         if error is not None:
             raise error
         for rank, (reason, _) in enumerate(reports):

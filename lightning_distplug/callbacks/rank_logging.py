@@ -11,10 +11,10 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.multiprocessing import ProcessRaisedException
 
-from lightning_distplug.callbacks.rank_choice import parse_level, parse_ranks
-from lightning_distplug.callbacks.rank_routing import Router, open_rank_file
-from lightning_distplug.callbacks.rank_spawn import LoggingSetup
 from lightning_distplug.collectives.group import name_ranks
+from lightning_distplug.rank_logging.choice import parse_level, parse_ranks
+from lightning_distplug.rank_logging.routing import Router, open_rank_file
+from lightning_distplug.rank_logging.spawn import LoggingSetup
 
 
 class RankLogging(Callback):

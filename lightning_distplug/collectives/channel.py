@@ -1,13 +1,13 @@
 """The one transport: a swap of short messages between all ranks, and a transfer of tensors between pairs."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import ClassVar
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_distplug.collectives import group as groups
+from lightning_distplug.collectives.attendance import ROLL_CALL, unannounced
 from lightning_distplug.collectives.group import CPU
 from lightning_distplug.collectives.packing import Bytes, as_bytes, from_buffer, host_bytes, on
 from lightning_distplug.collectives.slots import LABEL, Slots, slots_after
@@ -27,11 +27,6 @@ def _copy(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
 class Channel:
     """The ranks of `group` that take part in one call; `present` leaves out those that it does not list."""
 
-    # Set during exact evaluation, where a rank may have no step: returns the global ranks that make this call.
-    roll_call: ClassVar[Callable[[groups.Group], Sequence[int]] | None] = None
-    # Lets exact evaluation tell our calls into torch from the user's.
-    busy: ClassVar[bool] = False
-
     def __init__(self, group: groups.Group = None, present: Sequence[int] | None = None) -> None:
         members, own_rank, self._backends, self._longest_messages = groups.membership(group)
         self.group = group
@@ -46,7 +41,8 @@ class Channel:
 
     @classmethod
     def open(cls, group: groups.Group = None) -> "Channel":
-        return cls(group, None if Channel.roll_call is None else Channel.roll_call(group))
+        roll_call = None if group is groups.ALONE else ROLL_CALL.get()
+        return cls(group, None if roll_call is None else roll_call(group))
 
     def device_for(self, tensor: Tensor, on_gpu_somewhere: bool) -> torch.device:
         """Return where `tensor` must be to travel."""
@@ -113,7 +109,7 @@ class Channel:
                 landing = target if target.is_contiguous() else target.new_empty(target.shape)
                 operations.append(dist.P2POp(dist.irecv, as_bytes(landing), self.ranks[place], self.group, _TAG))
                 staged.append((landing, target))
-        under_way = self._unguarded(dist.batch_isend_irecv, operations) if operations else []
+        under_way = unannounced(dist.batch_isend_irecv, operations) if operations else []
         _copy(zip(own_sources, own_targets, strict=True))
         for work in under_way:
             work.wait()
@@ -125,16 +121,8 @@ class Channel:
             outbox = outbox.to(self._message_device)
             inbox = torch.empty_like(outbox)
         if self._is_whole_group:
-            self._unguarded(dist.all_to_all_single, inbox, outbox, None, None, self.group)
+            unannounced(dist.all_to_all_single, inbox, outbox, None, None, self.group)
         else:
             sent, received = outbox.chunk(self.size), inbox.chunk(self.size)
             self.transfer([(peer, sent[peer]) for peer in self.peers], [(peer, received[peer]) for peer in self.peers])
         return slots.inbox if inbox is slots.in_tensor else host_bytes(inbox)
-
-    @staticmethod
-    def _unguarded(function: Callable[..., list[dist.Work]], *args: object) -> list[dist.Work]:
-        Channel.busy = True
-        try:
-            return function(*args)
-        finally:
-            Channel.busy = False

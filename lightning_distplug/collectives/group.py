@@ -1,5 +1,6 @@
 """Facts about a process group. "No group" is handled here: it counts as one rank."""
 
+import enum
 import weakref
 from collections import deque
 from collections.abc import Iterable
@@ -8,7 +9,15 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-Group = dist.ProcessGroup | None
+
+class Alone(enum.Enum):
+    """A group of this process only, even inside a larger job."""
+
+    ALONE = "alone"
+
+
+ALONE = Alone.ALONE
+Group = dist.ProcessGroup | Alone | None
 CPU = torch.device("cpu")
 
 
@@ -17,11 +26,11 @@ def is_distributed() -> bool:
 
 
 def world_size(group: Group = None) -> int:
-    return dist.get_world_size(group) if is_distributed() else 1
+    return dist.get_world_size(group) if group is not ALONE and is_distributed() else 1
 
 
 def rank(group: Group = None) -> int:
-    return dist.get_rank(group) if is_distributed() else 0
+    return dist.get_rank(group) if group is not ALONE and is_distributed() else 0
 
 
 def get_dist_device() -> torch.device | None:
@@ -31,7 +40,7 @@ def get_dist_device() -> torch.device | None:
 
 def backend_device(group: Group = None, prefer: torch.device | None = None) -> torch.device:
     """Return the device that `group` moves data on; `prefer` decides if it has a backend for CPU and one for CUDA."""
-    return device_among(dist.get_backend_config(group), prefer is not None and prefer.type == "cuda")
+    return device_among(membership(group).backends, prefer is not None and prefer.type == "cuda")
 
 
 def device_among(backends: str, prefer_gpu: bool) -> torch.device:
@@ -52,7 +61,7 @@ _MEMBERSHIPS: "weakref.WeakKeyDictionary[dist.ProcessGroup, Membership]" = weakr
 
 def membership(group: Group = None) -> Membership:
     """Return what is known about `group`. Asking torch each time would slow small collectives."""
-    if (world := dist.group.WORLD) is None:
+    if (world := dist.group.WORLD) is None or group is ALONE:
         return Membership([0], 0, "", deque())
     key = world if group is None else group
     if not isinstance(key, dist.ProcessGroup):

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_distplug.collectives.group import Group
+from lightning_distplug.collectives.group import ALONE, Group
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +56,6 @@ _CHAIN_WITHOUT_GROUP = SeedChain()
 
 
 def seed_chain(group: Group) -> SeedChain:
-    if (key := group or dist.group.WORLD) is None:
+    if (key := group or dist.group.WORLD) is None or key is ALONE:
         return _CHAIN_WITHOUT_GROUP
     return _CHAINS.get(key) or _CHAINS.setdefault(key, SeedChain())

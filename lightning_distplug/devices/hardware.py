@@ -20,7 +20,8 @@ ACCELERATORS: dict[str, type[Accelerator]] = {
 
 def kind_of(accelerator: Accelerator | None) -> str | None:
     """Return an accelerator's name in device strings, or `None` for a third party's."""
-    return next((kind for kind, cls in ACCELERATORS.items() if isinstance(accelerator, cls)), None)
+    names = [cls.__name__ for cls in type(accelerator).__mro__]  # Lightning's two namespaces have a class each
+    return next((kind for kind, cls in ACCELERATORS.items() if cls.__name__ in names), None)
 
 
 def device_count(kind: str) -> int:

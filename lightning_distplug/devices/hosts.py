@@ -42,7 +42,7 @@ class HostListEnvironment(LightningEnvironment):
     @staticmethod
     def is_needed(hosts: Sequence[str], chosen: ClusterEnvironment | None) -> bool:
         """Tell whether there are several hosts and Lightning found no launcher, such as torchrun, that joins them."""
-        return len(hosts) > 1 and type(chosen) is LightningEnvironment
+        return len(hosts) > 1 and type(chosen).__name__ == "LightningEnvironment"
 
     @property
     def main_address(self) -> str:

@@ -7,14 +7,14 @@ import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
 from torchmetrics import Metric
 
-from lightning_distplug._lightning.loops import ObservedEvaluationLoop
-from lightning_distplug._lightning.results import Entry
 from lightning_distplug.collectives.agreement import preparing, require_same, share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.group import rank
-from lightning_distplug.evaluation.calls import Calls
-from lightning_distplug.evaluation.meetings import AT_ONCE, Meetings
-from lightning_distplug.evaluation.metrics import forget_results
+from lightning_distplug.compat.loops import ObservedEvaluationLoop
+from lightning_distplug.compat.metrics import forget_results
+from lightning_distplug.compat.results import Entry
+from lightning_distplug.lockstep.calls import Calls
+from lightning_distplug.lockstep.sync_points import AT_ONCE, Meetings
 
 EPOCH_VALUES = "epoch values"
 _STEP_VALUES = "step values"

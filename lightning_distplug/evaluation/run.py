@@ -6,16 +6,15 @@ from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_distplug._lightning.loops import ObservedEvaluationLoop, ObservedLoop
-from lightning_distplug._lightning.replacing import replaced
 from lightning_distplug.collectives.agreement import CollectiveError
 from lightning_distplug.collectives.tree import open_container
+from lightning_distplug.compat.loops import ObservedEvaluationLoop, ObservedLoop
+from lightning_distplug.compat.metrics import forget_results, row_types, type_empty_states
+from lightning_distplug.evaluation.assignment import Dealer
 from lightning_distplug.evaluation.buffers import rank_zero_buffers
-from lightning_distplug.evaluation.calls import Calls
-from lightning_distplug.evaluation.dealing import Dealer
 from lightning_distplug.evaluation.logged_values import EPOCH_VALUES, LoggedValues
-from lightning_distplug.evaluation.meetings import AFTER_STEPS, Meetings, Position
-from lightning_distplug.evaluation.metrics import forget_results, row_types, type_empty_states
+from lightning_distplug.lockstep.calls import Calls
+from lightning_distplug.lockstep.sync_points import AFTER_STEPS, Meetings, Position
 
 
 class ExactEvaluation:
@@ -51,7 +50,8 @@ class ExactEvaluation:
             stack.enter_context(calls.intercepted())
             if isinstance(self._loop, ObservedEvaluationLoop):
                 self._values = LoggedValues(self._loop, meetings, calls)
-                stack.enter_context(replaced(self._loop.results, "before_read", self._values.before_read))
+                self._loop.results.before_read = self._values.before_read
+                stack.callback(setattr, self._loop.results, "before_read", None)
             try:
                 yield
             except CollectiveError as error:

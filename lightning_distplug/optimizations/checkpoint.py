@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.utilities import move_data_to_device
 
-from lightning_distplug._lightning.training import default_store
 from lightning_distplug.collectives.group import rank, world_size
+from lightning_distplug.compat.training import default_store
 from lightning_distplug.optimizations.fit import Fit
 
 KEY = "distplug_optimizations"

@@ -1,10 +1,12 @@
 """The settings that stay Lightning's, read into the names that techniques declare conflicts with."""
 
+from typing import Any
+
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch.amp import GradScaler
 
-from lightning_distplug._lightning.training import ddp_options, syncs_batchnorm
+from lightning_distplug.compat.training import ddp_options, syncs_batchnorm
 
 
 def strategy_flags(strategy: DDPStrategy) -> dict[str, object]:
@@ -24,13 +26,13 @@ def strategy_flags(strategy: DDPStrategy) -> dict[str, object]:
 
 
 def trainer_flags(trainer: Trainer) -> dict[str, object]:
-    assert isinstance(trainer.strategy, DDPStrategy)
-    return strategy_flags(trainer.strategy) | _those_on(
+    strategy: Any = trainer.strategy
+    return strategy_flags(strategy) | _those_on(
         precision=trainer.precision != "32-true" and trainer.precision,
         loss_scaling=loss_scaler(trainer) is not None,
         half_weights=trainer.precision in ("16-true", "bf16-true"),
         accumulate_grad_batches=trainer.accumulate_grad_batches > 1 and trainer.accumulate_grad_batches,
-        sync_batchnorm=syncs_batchnorm(trainer.strategy),
+        sync_batchnorm=syncs_batchnorm(strategy),
         manual_optimization=not trainer.lightning_module.automatic_optimization,
     )
 

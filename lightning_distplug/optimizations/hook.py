@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.futures import Future
 
-from lightning_distplug._lightning.training import DDPOptions
+from lightning_distplug.compat.training import DDPOptions
 from lightning_distplug.optimizations.fit import Fit
 
 _CASTS = {

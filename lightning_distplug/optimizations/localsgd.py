@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_distplug._lightning.training import skip_next_buffer_broadcast
+from lightning_distplug.compat.training import skip_next_buffer_broadcast
 from lightning_distplug.optimizations.base import Optimization, require_count
 from lightning_distplug.optimizations.fit import Fit
 from lightning_distplug.optimizations.flags import loss_scaler

@@ -1,1 +1,1 @@
-"""The strategy, one concern to a class: optimisations, then exact evaluation, then devices and names."""
+"""The strategy: its options, its devices, and the order of its components."""

@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.strategies import DDPStrategy
 
-from lightning_distplug.devices.agreement import agreed_num_nodes, check_devices_agree
+from lightning_distplug.devices.consistency import agreed_num_nodes, check_devices_agree
 from lightning_distplug.devices.errors import DeviceError, about
 from lightning_distplug.devices.grammar import DevicesInput, parse_devices
 from lightning_distplug.devices.hardware import ACCELERATORS, kind_of

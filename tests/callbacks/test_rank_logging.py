@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from lightning.pytorch.demos.boring_classes import BoringModel
 
 from lightning_distplug import RankLogging
-from lightning_distplug.callbacks.rank_choice import parse_ranks
-from lightning_distplug.callbacks.rank_routing import Router
+from lightning_distplug.rank_logging.choice import parse_ranks
+from lightning_distplug.rank_logging.routing import Router
 from tests.ranks import QUIET, run_ranks
 
 log = logging.getLogger("app.model")

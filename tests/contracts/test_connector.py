@@ -3,7 +3,7 @@ import pytest
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
-from lightning_distplug._lightning.connector import devices_given_to_trainer, replace_cluster_environment
+from lightning_distplug.compat.connector import devices_given_to_trainer, replace_cluster_environment
 from tests.ranks import QUIET
 
 

@@ -9,9 +9,8 @@ from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch.loops import _EvaluationLoop, _PredictionLoop
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_distplug._lightning import loaders, loops, trainer_state
-from lightning_distplug._lightning.replacing import replaced
-from lightning_distplug._lightning.results import LocalResults, log_shared_values
+from lightning_distplug.compat import loaders, loops, trainer_state
+from lightning_distplug.compat.results import local_results, log_shared_values
 from tests.evaluation.scoring import Scorer, evaluate, loader, make_trainer
 from tests.evaluation.test_fit import Regressor
 from tests.ranks import QUIET, run_ranks
@@ -38,7 +37,7 @@ def test_an_observed_loop_gives_the_stock_loops_results(stage):
 
 
 def test_results_lay_their_state_open_and_never_sync():
-    results = LocalResults()
+    results = local_results(make_trainer().validate_loop._results)
     for value, size in [(1.0, 3), (5.0, 1)]:
         options = {"on_step": True, "sync_dist": True, "sync_dist_fn": pytest.fail, "batch_size": size}
         results.log("validation_step", "loss", torch.tensor(value), **options)
@@ -52,7 +51,7 @@ def test_results_lay_their_state_open_and_never_sync():
         "mean",
         True,
     )
-    for each in (results, LocalResults()):
+    for each in (results, local_results(make_trainer().validate_loop._results)):
         each.set_epoch_value(key, epoch, 7.0, torch.device("cpu"), None)
         assert each.metrics(on_step=False)["log"] == {"loss_epoch": 7}
         assert each.unmerged_epoch_keys() == []
@@ -103,11 +102,3 @@ def test_trainer_state():
     forking = pl.Trainer(accelerator="cpu", strategy="ddp_fork", use_distributed_sampler=False, **QUIET)
     assert trainer_state.runs_in_child(forking)
     assert not trainer_state.shards_data(forking)
-
-
-def test_replacing_leaves_inherited_and_own_attributes_as_they_were():
-    model = Scorer()
-    with replaced(model, "forward", 1), replaced(model, "batches", 2):
-        assert (model.forward, model.batches) == (1, 2)
-    assert "forward" not in vars(model)
-    assert model.batches == []

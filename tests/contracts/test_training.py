@@ -1,4 +1,4 @@
-"""What `_lightning/training.py` assumes of Lightning and torch."""
+"""What `compat/training.py` assumes of Lightning and torch."""
 
 import lightning.pytorch as pl
 import torch
@@ -7,7 +7,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_distplug._lightning import training
+from lightning_distplug.compat import training
 from tests.optimizations.support import Model, trainer_for
 from tests.ranks import QUIET, run_ranks
 

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
+from lightning_distplug import DistPlugStrategy
 from lightning_distplug.optimizations import (
     DGC,
     LARS,
@@ -17,7 +18,6 @@ from lightning_distplug.optimizations import (
     Recompute,
     compile_plan,
 )
-from lightning_distplug.strategy.optimized import OptimizedStrategy
 
 ORDER = [
     *("recompute", "compile", "powersgd", "dgc", "localsgd"),
@@ -145,7 +145,7 @@ def test_a_bad_request_says_what_to_write(request_, message):
         (lambda: technique("lars"), "which LARS has"),
         (lambda: technique("early", stage="first"), "Choose one of"),
         (lambda: technique("late", after="compile"), "tuples of names"),
-        (lambda: OptimizedStrategy(ddp_comm_wrapper=default_hooks.fp16_compress_wrapper), "no ddp_comm_hook to wrap"),
+        (lambda: DistPlugStrategy(ddp_comm_wrapper=default_hooks.fp16_compress_wrapper), "no ddp_comm_hook to wrap"),
     ],
 )
 def test_a_bad_option_is_named(build, message):
@@ -170,18 +170,18 @@ def test_a_cycle_is_an_error(declared):
 def test_the_users_hook_conflicts_and_is_never_the_one_dropped(name):
     hook = {"ddp_comm_hook": default_hooks.allreduce_hook}
     with pytest.raises(ValueError, match=f"{name} conflicts with ddp_comm_hook"):
-        OptimizedStrategy(optimizations=[name], **hook)
+        DistPlugStrategy(optimizations=[name], **hook)
     with pytest.warns(UserWarning, match=f"dropped {name}"):
-        plan = OptimizedStrategy(optimizations=[name, "fp16_allreduce"], on_conflict="drop", **hook).plan
+        plan = DistPlugStrategy(optimizations=[name, "fp16_allreduce"], on_conflict="drop", **hook).plan
     assert plan.applied == ["fp16_allreduce"]
     assert "allreduce_hook" in str(plan)
 
 
 def test_other_flags_of_lightning():
     with pytest.raises(ValueError, match="sharding conflicts with model_averaging_period"):
-        OptimizedStrategy(optimizations="sharding", model_averaging_period=4)
+        DistPlugStrategy(optimizations="sharding", model_averaging_period=4)
     wrapped = {"ddp_comm_hook": default_hooks.allreduce_hook, "ddp_comm_wrapper": default_hooks.fp16_compress_wrapper}
     with pytest.raises(ValueError, match="bf16_allreduce conflicts with ddp_comm_wrapper"):
-        OptimizedStrategy(optimizations="bf16_allreduce", **wrapped)
+        DistPlugStrategy(optimizations="bf16_allreduce", **wrapped)
     with pytest.warns(UserWarning, match="16 bits already"):
         compile_plan("fp16_allreduce", flags={"half_weights": True})

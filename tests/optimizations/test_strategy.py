@@ -16,6 +16,7 @@ from lightning.pytorch.cli import LightningCLI
 from torch import nn
 
 import lightning_distplug as dp
+from lightning_distplug import DistPlugStrategy
 from lightning_distplug.optimizations import (
     DGC,
     LAMB,
@@ -30,7 +31,6 @@ from lightning_distplug.optimizations import (
     Sharding,
     compile_plan,
 )
-from lightning_distplug.strategy.optimized import OptimizedStrategy
 from tests.commands import run_command
 from tests.optimizations import references
 from tests.optimizations.support import (
@@ -107,7 +107,7 @@ def test_ranks_that_ask_for_different_things_all_raise():
 
 def test_the_strategy_pickles_before_and_after_a_fit():
     def work():
-        strategy = OptimizedStrategy(optimizations=[Recompute([Block]), "dgc"])
+        strategy = DistPlugStrategy(optimizations=[Recompute([Block]), "dgc"])
         twin = pickle.loads(pickle.dumps(strategy))
         assert_same(fit(Model(blocks), strategy=twin), fit(Model(blocks), strategy=strategy), 0)
         assert pickle.loads(pickle.dumps(strategy)).plan == strategy.plan
@@ -230,7 +230,7 @@ ON_GPU = ["recompute,powersgd,fp16_allreduce,lars,sharding", "dgc,bf16_allreduce
 def compare_with_cpu(expected, backend):
     def on_card(plan, **flags):
         cards = [torch.device("cuda", 0)] * dist.get_world_size()
-        strategy = OptimizedStrategy(optimizations=plan, parallel_devices=cards, process_group_backend=backend)
+        strategy = DistPlugStrategy(optimizations=plan, parallel_devices=cards, process_group_backend=backend)
         model = Model(blocks)
         trainer = pl.Trainer(strategy=strategy, accelerator="cuda", max_epochs=flags.pop("epochs"), **QUIET)
         trainer.fit(model, **flags)

@@ -1,8 +1,9 @@
 """What `self.log` collects in evaluation, with Lightning's own syncing taken out and the raw state laid open."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import lightning.pytorch as pl
 import torch
@@ -11,12 +12,18 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import (
     _METRICS,
     _get_default_dtype,
     _Metadata,
-    _ResultCollection,
     _ResultMetric,
     _Sync,
 )
 from torch import Tensor
 from torchmetrics import Metric
+
+from lightning_distplug.compat.namespaces import extended, from_lightning
+
+if TYPE_CHECKING:
+    from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
+else:
+    _ResultCollection = object  # `extended` supplies the class of the Trainer's namespace
 
 _BORROWED = "borrowed:"
 
@@ -39,14 +46,16 @@ class Entry(NamedTuple):
 class LocalResults(_ResultCollection):
     """Never communicates. It calls `before_read(on_step)`, which must leave merged values in place."""
 
-    def __init__(self) -> None:
-        super().__init__(training=False)
+    def __init__(self, training: bool) -> None:
+        super().__init__(training)
         self.before_read: Callable[[bool], None] | None = None
         self.unmerged_step_keys: set[str] = set()
+        self.muted = False
 
     @torch.compiler.disable
     def log(self, *args: Any, **kwargs: Any) -> None:
-        super().log(*args, **{**kwargs, "sync_dist_fn": _Sync.no_op})
+        if not self.muted:
+            super().log(*args, **{**kwargs, "sync_dist_fn": _Sync.no_op})
 
     @torch.compiler.disable
     def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
@@ -102,7 +111,8 @@ class LocalResults(_ResultCollection):
         if key not in self or self[key].has_reset:
             # Under another key, so that Lightning does not compare it with the options of a later `self.log`.
             key = _BORROWED + key
-            self[key] = _ResultMetric(like.options, is_tensor=metric is None)
+            result_class = from_lightning(self, "trainer.connectors.logger_connector.result._ResultMetric")
+            self[key] = result_class(like.options, is_tensor=metric is None)
             if metric is not None:
                 self[key].value = metric  # so that Lightning resets it here too
         if metric is None:
@@ -127,6 +137,11 @@ class LocalResults(_ResultCollection):
         )
 
 
+def local_results(like: Any) -> LocalResults:
+    """Return empty results to stand in for Lightning's own, `like`."""
+    return extended(type(like), LocalResults)(like.training)
+
+
 def log_shared_values(trainer: pl.Trainer, values: Mapping[str, float]) -> None:
     """Log, in an epoch-end hook, numbers that all ranks have. Lightning 2.5's `self.log` refuses a loader's suffix."""
     results, hook = trainer._results, trainer.lightning_module._current_fx_name
@@ -146,3 +161,17 @@ def _floats(scalars: list[Tensor]) -> list[float]:
     if not scalars:
         return []
     return torch.stack([scalar.detach().to(scalars[0].device, torch.float64) for scalar in scalars]).tolist()
+
+
+@contextmanager
+def unlogged(trainer: pl.Trainer) -> Iterator[None]:
+    """Have the running loop's results, which must be `LocalResults` if it has any, ignore `self.log`."""
+    results = trainer._results
+    if not isinstance(results, LocalResults):
+        yield
+        return
+    results.muted = True
+    try:
+        yield
+    finally:
+        results.muted = False

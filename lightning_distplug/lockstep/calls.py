@@ -2,7 +2,6 @@
 torch's own run if every rank does."""
 
 import re
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -10,12 +9,12 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_distplug._lightning.replacing import replaced
 from lightning_distplug.collectives.agreement import CollectiveError, require_same
-from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.attendance import ROLL_CALL, taking_roll
 from lightning_distplug.collectives.group import Group, membership, name_ranks, world_size
 from lightning_distplug.collectives.tracing import untraced
-from lightning_distplug.evaluation.meetings import Meetings
+from lightning_distplug.compat.patches import Patch
+from lightning_distplug.lockstep.sync_points import Meetings
 
 # Methods of `ProcessGroup`, which every function of `torch.distributed` ends in. Their names vary by version.
 _COLLECTIVE = re.compile(r"_?(all_?gather|all_?reduce|all_?to_?all|barrier|broadcast|gather|reduce|scatter)")
@@ -25,6 +24,24 @@ _FIX = (
     "Use `self.all_gather` or `lightning_distplug.gather`, which take uneven data, or set "
     "`DistPlugStrategy(exact_eval=False)` to pad the data as stock DDP does."
 )
+_RAW_CALLS = Patch(
+    "the collective methods of `ProcessGroup`",
+    "an evaluation loop runs",
+    "A raw call that some rank never makes must not hang.",
+)
+
+
+class _Guard(NamedTuple):
+    name: str
+
+    def __call__(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        @untraced
+        def guarded(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(calls := ROLL_CALL.get(), Calls):
+                calls.before_raw(group, self.name, args)
+            return method(group, *args, **kwargs)
+
+        return guarded
 
 
 class _Call(NamedTuple):
@@ -35,7 +52,6 @@ class _Call(NamedTuple):
 class Calls:
     def __init__(self, meetings: Meetings) -> None:
         self._meetings = meetings
-        self._thread = threading.current_thread()
         self.made_in_steps = False  # by any rank
         self.missed_in_steps = False  # by a rank that had no such step
         meetings.listeners["call"] = self._check
@@ -43,32 +59,25 @@ class Calls:
     @contextmanager
     def intercepted(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(replaced(Channel, "roll_call", self._roll_call))
+            stack.enter_context(taking_roll(self))
             for name in list(vars(dist.ProcessGroup)):
                 if _COLLECTIVE.match(name) or _PAIRWISE.match(name):
-                    stack.enter_context(replaced(dist.ProcessGroup, name, self._guarded(name)))
+                    stack.enter_context(_RAW_CALLS.wrap(dist.ProcessGroup, name, _Guard(name)))
             yield
 
-    def _roll_call(self, group: Group) -> list[int]:
+    def __call__(self, group: Group) -> list[int]:
         present = self._announce(group, None)
         return membership(group).ranks if present is None else present
 
-    def _guarded(self, name: str) -> Callable[..., Any]:
-        method = getattr(dist.ProcessGroup, name)
-
-        @untraced
-        def guarded(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-            if not Channel.busy and (self._meetings.among_steps or not _PAIRWISE.match(name)):
-                self._announce(group, _describe(name, args))
-            return method(group, *args, **kwargs)
-
-        return guarded
+    def before_raw(self, group: Group, name: str, args: tuple[Any, ...]) -> None:
+        if self._meetings.among_steps or not _PAIRWISE.match(name):
+            self._announce(group, _describe(name, args))
 
     def _announce(self, group: Group, raw: str | None) -> list[int] | None:
         """Return the ranks that make the same call, or `None` if no meeting is needed."""
         meetings, members = self._meetings, tuple(membership(group).ranks)
         everyone = len(members) == world_size()
-        if meetings.in_session or threading.current_thread() is not self._thread:
+        if meetings.in_session:
             return None
         if not everyone and not meetings.among_steps:
             return None  # the other ranks may be waiting for this subgroup

@@ -5,7 +5,6 @@ from typing import Any
 
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import ParallelStrategy
-from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 
 
 def devices_given_to_trainer() -> Any:
@@ -16,7 +15,7 @@ def devices_given_to_trainer() -> Any:
     """
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code is _AcceleratorConnector.__init__.__code__:
+        if frame.f_code.co_name == "__init__" and frame.f_globals["__name__"].endswith(".accelerator_connector"):
             return frame.f_locals["devices"]
         frame = frame.f_back
     return None

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 
-class Handover:
+class ResultForParent:
     """Made in the parent, whose ranks get copies of it. Lightning itself returns only weights and metrics."""
 
     def __init__(self) -> None:

@@ -3,10 +3,11 @@
 import copy
 from typing import Any
 
+import lightning.pytorch as pl
 from lightning.fabric.utilities.data import _set_sampler_epoch
-from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
-from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from lightning_distplug.compat.namespaces import from_lightning, is_lightning
 
 set_sampler_epoch = _set_sampler_epoch
 
@@ -17,8 +18,8 @@ def is_indexed(loader: object) -> bool:
 
 def index_sampler(loader: DataLoader) -> Any:
     """Return what yields an item for each batch: the batch sampler, or the sampler if the loader does not batch."""
-    if isinstance(loader.batch_sampler, _IndexBatchSamplerWrapper):
-        return loader.batch_sampler._batch_sampler
+    if _records_indices(loader):
+        return loader.batch_sampler._batch_sampler  # type: ignore[union-attr]
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
@@ -26,15 +27,20 @@ def with_index_sampler(loader: DataLoader, sampler: Any) -> DataLoader:
     if loader.batch_sampler is None:
         return with_attributes(loader, sampler=sampler)
     # Prediction writers get their indices from this wrapper.
-    predicts = isinstance(loader.batch_sampler, _IndexBatchSamplerWrapper)
-    return with_attributes(loader, batch_sampler=_IndexBatchSamplerWrapper(sampler) if predicts else sampler)
+    wrapper: Any = type(loader.batch_sampler)
+    return with_attributes(loader, batch_sampler=wrapper(sampler) if _records_indices(loader) else sampler)
 
 
-def for_prediction(loader: DataLoader) -> DataLoader:
+def _records_indices(loader: DataLoader) -> bool:
+    return is_lightning(loader.batch_sampler, "_IndexBatchSamplerWrapper")
+
+
+def for_prediction(trainer: pl.Trainer, loader: DataLoader) -> DataLoader:
     """Keep the last batch and record indices, as Lightning does. Its way fails on a positional `batch_size`."""
     batch_sampler: Any = copy.copy(loader.batch_sampler)
     batch_sampler.drop_last = False
-    return with_attributes(loader, batch_sampler=_IndexBatchSamplerWrapper(batch_sampler))
+    wrapper = from_lightning(trainer, "overrides.distributed._IndexBatchSamplerWrapper")
+    return with_attributes(loader, batch_sampler=wrapper(batch_sampler))
 
 
 def with_attributes(loader: DataLoader, **attributes: Any) -> DataLoader:
@@ -46,4 +52,8 @@ def with_attributes(loader: DataLoader, **attributes: Any) -> DataLoader:
 
 def pads(sampler: object) -> bool:
     """Return whether `sampler` deals out samples in turn and repeats the first ones to fill the last round."""
-    return getattr(type(sampler), "__iter__", None) in (DistributedSampler.__iter__, DistributedSamplerWrapper.__iter__)
+    order = getattr(type(sampler), "__iter__", None)
+    return (
+        order is DistributedSampler.__iter__
+        or getattr(order, "__qualname__", "") == "DistributedSamplerWrapper.__iter__"
+    )

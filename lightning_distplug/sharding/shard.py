@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
 
-from lightning_distplug._lightning.loaders import index_sampler, is_indexed, with_attributes, with_index_sampler
+from lightning_distplug.compat.loaders import index_sampler, is_indexed, with_attributes, with_index_sampler
 
 _ORIGINAL = "_distplug_original"
 
@@ -53,6 +53,8 @@ class Shard:
         self.yields_lists = loader.batch_sampler is not None or isinstance(self._source, BatchSampler)
         self.batches: Sequence[Any] | None = None
         self.was_iterated = False
+        # Given one device's batches, returns those that are to run. Only rank 0's answer counts.
+        self.select: Callable[[Sequence[Any]], Sequence[Any]] = list
 
     def __len__(self) -> int:
         return len(self._source if self.batches is None else self.batches)

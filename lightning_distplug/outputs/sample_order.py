@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import DistributedSampler
 
-from lightning_distplug._lightning.loaders import index_sampler, is_indexed, pads, with_index_sampler
-from lightning_distplug.evaluation.sharding import Shard, counts_up
+from lightning_distplug.compat.loaders import index_sampler, is_indexed, pads, with_index_sampler
+from lightning_distplug.sharding.shard import Shard, counts_up
 
 
 class Origin(NamedTuple):

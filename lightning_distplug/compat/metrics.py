@@ -1,8 +1,10 @@
 """Sync torchmetrics' states over our transport, so that uneven and empty ranks give one device's result."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -11,26 +13,44 @@ from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_mean
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from lightning_distplug._lightning.replacing import replaced
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.gather import gather_over
 from lightning_distplug.collectives.tracing import untraced
+from lightning_distplug.compat.patches import Patch
 
 RowTypes = dict[tuple[str, str], tuple[torch.dtype, torch.Size]]
 
 
-def exact_metrics() -> AbstractContextManager[None]:
-    """Replace the sync of all metrics, which reaches those in callbacks and plain containers too."""
-    stock = Metric._sync_dist
+_SYNC = Patch("`Metric._sync_dist`", "exact evaluation", "It aborts or hangs on uneven data.")
+_EXACT: ContextVar[bool] = ContextVar("exact_metrics", default=False)
+_FIRST_TOUCH = Patch(
+    "`Metric.__getattribute__`",
+    "a stand-in step",
+    "It notes a metric's states before the first update, wherever the metric is kept, to put them back.",
+)
+_BEFORE: ContextVar[dict[int, tuple[Metric, dict[str, Any]]] | None] = ContextVar("states_before", default=None)
 
+
+@contextmanager
+def exact_metrics() -> Iterator[None]:
+    """Replace the sync of all metrics in this thread, which reaches those in callbacks and plain containers too."""
+    token = _EXACT.set(True)
+    try:
+        with _SYNC.wrap(Metric, "_sync_dist", _exact_sync):
+            yield
+    finally:
+        _EXACT.reset(token)
+
+
+def _exact_sync(stock: Callable[..., None]) -> Callable[..., None]:
     @untraced
     def sync(metric: Metric, dist_sync_fn: Callable[..., Any] = gather_all_tensors, process_group: Any = None) -> None:
-        if dist_sync_fn is gather_all_tensors:
+        if _EXACT.get() and dist_sync_fn is gather_all_tensors:
             _sync_states(metric, Channel.open(process_group or metric.process_group))
         else:
             stock(metric, dist_sync_fn, process_group)
 
-    return replaced(Metric, "_sync_dist", sync)
+    return sync
 
 
 def forget_results(module: nn.Module) -> None:
@@ -105,3 +125,32 @@ def _cat_states(module: nn.Module) -> Iterator[tuple[tuple[str, str], Metric, li
             for name, reduction in metric._reductions.items():
                 if reduction is dim_zero_cat and isinstance(state := getattr(metric, name), list):
                     yield (path, name), metric, state
+
+
+@contextmanager
+def uncounted_updates() -> Iterator[None]:
+    """Undo what this thread adds to any metric meanwhile."""
+    before: dict[int, tuple[Metric, dict[str, Any]]] = {}
+    token = _BEFORE.set(before)
+    try:
+        with _FIRST_TOUCH.wrap(Metric, "__getattribute__", _noting_states):
+            yield
+    finally:
+        _BEFORE.reset(token)
+        for metric, states in before.values():
+            vars(metric).update(states)
+
+
+def _noting_states(get: Callable[[Metric, str], Any]) -> Callable[[Metric, str], Any]:
+    def noting(metric: Metric, name: str) -> Any:
+        before = _BEFORE.get() if name in ("update", "forward") else None
+        if before is not None and id(metric) not in before and "_defaults" in vars(metric):
+            names = [*metric._defaults, "_update_count", "_forward_cache"]
+            before[id(metric)] = metric, {name: _copied(vars(metric)[name]) for name in names} | {"_computed": None}
+        return get(metric, name)
+
+    return noting
+
+
+def _copied(state: Any) -> Any:
+    return state.clone() if isinstance(state, Tensor) else copy.copy(state)

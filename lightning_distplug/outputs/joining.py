@@ -13,8 +13,8 @@ from lightning_distplug.collectives.destination import Dst, parse_destination
 from lightning_distplug.collectives.gather import gather_over
 from lightning_distplug.collectives.group import CPU
 from lightning_distplug.collectives.tree import Tree
-from lightning_distplug.evaluation.output_column import Column, Summary, is_rows
-from lightning_distplug.evaluation.sample_order import Origin
+from lightning_distplug.outputs.column import Column, Summary, is_rows
+from lightning_distplug.outputs.sample_order import Origin
 
 _CALL = "GatherOutputs"
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
 
-from lightning_distplug._lightning.loaders import set_sampler_epoch
-from lightning_distplug._lightning.loops import ObservedLoop
-from lightning_distplug._lightning.trainer_state import shards_data
 from lightning_distplug.collectives.agreement import agree, preparing, require_same, share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.packing import pickled
-from lightning_distplug.evaluation.sharding import Shard, even_runs, shard_loader, split_for
+from lightning_distplug.compat.loaders import set_sampler_epoch
+from lightning_distplug.compat.loops import ObservedLoop
+from lightning_distplug.compat.trainer_state import shards_data
+from lightning_distplug.sharding.shard import Shard, even_runs, shard_loader, split_for
 
 _CALL = "exact evaluation"
 
@@ -77,7 +77,7 @@ class Dealer:
         for index, shard in shards.items():
             set_sampler_epoch(shard.loader, loop.trainer.current_epoch)
             wanted = (min if loop.combination == "min_size" else max)(self._wanted) if aligned else self._wanted[index]
-            batches: Sequence[Any] = shard.list_all(int(wanted) if math.isfinite(wanted) else None)
+            batches: Sequence[Any] = shard.select(shard.list_all(int(wanted) if math.isfinite(wanted) else None))
             if aligned:
                 if loop.combination == "max_size_cycle":
                     batches = list(itertools.islice(itertools.cycle(batches), int(wanted)))

@@ -2,16 +2,32 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.loops import _EvaluationLoop, _PredictionLoop
 from lightning.pytorch.trainer.states import RunningStage
 
-from lightning_distplug._lightning.loaders import for_prediction, is_indexed
-from lightning_distplug._lightning.replacing import replaced
-from lightning_distplug._lightning.results import LocalResults
+from lightning_distplug.compat.loaders import for_prediction, is_indexed
+from lightning_distplug.compat.namespaces import extended
+from lightning_distplug.compat.patches import Patch
+from lightning_distplug.compat.results import LocalResults, local_results
+
+if TYPE_CHECKING:
+    from lightning.pytorch.loops import _EvaluationLoop, _PredictionLoop
+else:
+    _EvaluationLoop = _PredictionLoop = object  # `extended` supplies the loop's own class
+
+_LOOP = Patch(
+    "the evaluation loop's class and logged results",
+    "exact evaluation",
+    "Lightning syncs each logged key by itself, in each rank's own order. The new class extends the loop's own.",
+)
+_LOADERS = Patch(
+    "the Trainer's preparation of loaders",
+    "evaluation loaders are set up",
+    "Lightning would pad the data, and refuse a rank that has none.",
+)
 
 
 class Observer(Protocol):
@@ -57,8 +73,8 @@ class ObservedLoop:
         def prepare(dataloader: Any, shuffle: bool, mode: RunningStage) -> Any:
             def as_on_one_device(loader: Any) -> Any:
                 if mode == RunningStage.PREDICTING and is_indexed(loader) and loader.batch_size is not None:
-                    return for_prediction(loader)
-                with replaced(self.trainer._accelerator_connector, "use_distributed_sampler", False):
+                    return for_prediction(self.trainer, loader)
+                with _LOADERS.set(self.trainer._accelerator_connector, "use_distributed_sampler", False):
                     return stock(loader, shuffle, mode)
 
             if mode == RunningStage.TRAINING:  # a loader hook may ask for `estimated_stepping_batches`
@@ -67,8 +83,8 @@ class ObservedLoop:
             return self.observer.prepare_loader(dataloader, as_on_one_device)
 
         with (
-            replaced(connector, "_prepare_dataloader", prepare),
-            replaced(self.trainer.lightning_module, "allow_zero_length_dataloader_with_multiple_devices", True),
+            _LOADERS.set(connector, "_prepare_dataloader", prepare),
+            _LOADERS.set(self.trainer.lightning_module, "allow_zero_length_dataloader_with_multiple_devices", True),
         ):
             super().setup_data()  # type: ignore[misc]
         if prepared:
@@ -151,9 +167,9 @@ def observing(trainer: pl.Trainer, make_observer: Callable[[ObservedLoop], _Obse
     """Observe the loop that evaluates in this run of the trainer. It stays the same object, with its progress."""
     loop: Any = trainer.predict_loop if trainer.predicting else trainer._evaluation_loop
     with ExitStack() as stack:
-        stack.callback(setattr, loop, "__class__", type(loop))
-        loop.__class__ = ObservedPredictionLoop if trainer.predicting else ObservedEvaluationLoop
+        mixin = ObservedPredictionLoop if trainer.predicting else ObservedEvaluationLoop
+        stack.enter_context(_LOOP.set(loop, "__class__", extended(type(loop), mixin)))
         if not trainer.predicting:
-            stack.enter_context(replaced(loop, "_results", LocalResults()))
-        stack.enter_context(replaced(loop, "observer", make_observer(loop)))
+            stack.enter_context(_LOOP.set(loop, "_results", local_results(loop._results)))
+        stack.enter_context(_LOOP.set(loop, "observer", make_observer(loop)))
         yield loop.observer

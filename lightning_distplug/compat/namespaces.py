@@ -1,0 +1,45 @@
+"""Lightning ships twice, as `lightning.pytorch` and as `pytorch_lightning`, with classes that are not related."""
+
+import functools
+import importlib
+import operator
+from typing import Any
+
+_OUR_IMPORT = {"lightning.pytorch": "lightning_distplug", "pytorch_lightning": "lightning_distplug.pytorch_lightning"}
+
+
+def namespaces_of(instance: object) -> list[str]:
+    modules = [cls.__module__ for cls in type(instance).__mro__]
+    return [name for name in _OUR_IMPORT if any(module.startswith(f"{name}.") for module in modules)]
+
+
+def from_lightning(like: object, path: str) -> Any:
+    """Return what `path`, such as `"callbacks.Checkpoint"`, names in the namespace of the Lightning object `like`."""
+    return operator.attrgetter(path)(importlib.import_module(namespaces_of(like)[-1]))
+
+
+def is_lightning(instance: object, class_name: str) -> bool:
+    """`isinstance` for a class of Lightning, in either namespace."""
+    return any(
+        cls.__name__ == class_name
+        and cls.__module__.startswith(("lightning.", "lightning_fabric.", "pytorch_lightning."))
+        for cls in type(instance).__mro__
+    )
+
+
+def import_advice(ours: object) -> str:
+    """Say which Trainer an object of ours is for, and what to import for the other."""
+    own = namespaces_of(ours)[-1]
+    other = next(name for name in _OUR_IMPORT if name != own)
+    return f"for Trainers from `{own}`; for one from `{other}`, use `import {_OUR_IMPORT[other]} as dp`"
+
+
+def require_namespace_of(trainer: object, ours: object) -> None:
+    if namespaces_of(trainer)[-1] not in namespaces_of(ours):
+        raise TypeError(f"This {type(ours).__name__} is {import_advice(ours)}.")
+
+
+@functools.cache
+def extended(base: type, mixin: type) -> type:
+    """Return `base` with `mixin` ahead of it. It thus serves either namespace, and a user's own subclass."""
+    return type(base.__name__, (mixin, base), {"__module__": mixin.__module__})

@@ -1,0 +1,86 @@
+"""The one place that changes other libraries' objects. Each change is declared, counted and undone."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+Wrapper = Callable[[Any], Any]  # from what is there to what takes its place
+
+_LOCK = threading.RLock()
+_DECLARED: dict[str, "Patch"] = {}
+_PATCHED: dict[tuple[int, str], "_Attribute"] = {}
+
+
+@dataclass(frozen=True)
+class Patch:
+    """One kind of change, declared at the top of the module that makes it. The fields are a row of the manual."""
+
+    what: str
+    during: str
+    why: str
+
+    def __post_init__(self) -> None:
+        _DECLARED[self.what] = self
+
+    @contextmanager
+    def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> Iterator[None]:
+        """Put `wrapper(attribute)` in an attribute's place.
+
+        Uses may overlap and end in any order. Equal wrappers apply once, so one on a class must hold no run's state.
+        """
+        key = id(owner), name
+        with _LOCK:
+            attribute = _PATCHED.get(key) or _Attribute(owner, name)
+            attribute.use([*attribute.wrappers, wrapper])
+            _PATCHED[key] = attribute
+        try:
+            yield
+        finally:
+            with _LOCK:
+                attribute.wrappers.remove(wrapper)
+                attribute.use(attribute.wrappers)
+                if not attribute.wrappers:
+                    del _PATCHED[key]
+
+    def set(self, owner: Any, name: str, value: Any) -> AbstractContextManager[None]:
+        return self.wrap(owner, name, lambda _: value)
+
+
+class _Attribute:
+    def __init__(self, owner: Any, name: str) -> None:
+        self._owner, self._name = owner, name
+        self._original = getattr(owner, name, None)
+        self._was_own = name in vars(owner) or name == "__class__"
+        self._stored = self._installed = self._now()
+        self._applied: list[Wrapper] = []
+        self.wrappers: list[Wrapper] = []
+
+    def use(self, wrappers: list[Wrapper]) -> None:
+        distinct = list(dict.fromkeys(wrappers))
+        # If another library has since wrapped ours, its wrapper stays.
+        if distinct != self._applied and self._now() is self._installed:
+            value = self._original
+            for wrapper in distinct:
+                value = wrapper(value)
+            if distinct or self._was_own:
+                setattr(self._owner, self._name, value if distinct else self._stored)
+            else:
+                delattr(self._owner, self._name)
+            self._applied, self._installed = distinct, self._now()
+        self.wrappers = wrappers
+
+    def _now(self) -> Any:
+        return type(self._owner) if self._name == "__class__" else vars(self._owner).get(self._name)
+
+
+def patched() -> list[str]:
+    """Return the names of the attributes that are patched now."""
+    return [name for _, name in _PATCHED]
+
+
+def table() -> str:
+    """Return the manual's table of patches."""
+    rows = sorted(f"| {patch.what} | {patch.during} | {patch.why} |" for patch in _DECLARED.values())
+    return "\n".join(["| what | while | why |", "|---|---|---|", *rows])

@@ -1,0 +1,74 @@
+"""Once a rank has failed, it must show its error and leave, though the others are in some other collective."""
+
+import contextlib
+import logging
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import TracebackType
+from typing import Any
+
+import torch.distributed as dist
+
+from lightning_distplug.compat.namespaces import is_lightning
+from lightning_distplug.compat.trainer_state import ranks_ended_by_signal, run_store, strategy_timeout
+from lightning_distplug.component import Component
+
+_log = logging.getLogger(__name__)
+
+_PATIENCE = 3.0  # seconds for rank 0 to fail too
+
+
+class Failures(Component):
+    """It talks through the store, which works however far apart the ranks are."""
+
+    _store: dist.Store | None = None
+    _error: BaseException | None = None
+    _barriers = 0
+
+    def start(self, run: ExitStack) -> None:
+        if self.trainer.world_size > 1:
+            self._store = run_store(self.trainer, "failures")
+            run.push(self._note)
+
+    def _note(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
+        if error is None or self._store is None:
+            return
+        self._error, rank = error, self.trainer.global_rank
+        with contextlib.suppress(RuntimeError):  # the store ends with rank 0
+            self._store.set(f"failed/{rank}", "")
+            if isinstance(error, Exception):
+                own = f"{rank} {''.join(traceback.format_exception(error))}".encode(errors="backslashreplace")
+                first, _space, text = self._store.compare_set("first", "", own).decode().partition(" ")  # type: ignore[arg-type]
+                if int(first) != rank and not text.endswith("".join(traceback.format_exception_only(error))):
+                    _log.error("Rank %s failed first, with:\n%s", first, text)
+                elif int(first) == rank and any(map(_saves_on_exception, self.trainer.callbacks)):  # type: ignore[attr-defined]
+                    # Python shows it only after the save, by when another rank's closed connection may have been shown.
+                    _log.error("Rank %d failed, with:\n%s", rank, text)
+
+    def barrier(self, proceed: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """After a failure, this is the barrier behind a checkpoint: wait only for a rank 0 that is writing one."""
+        if self._error is None or self._store is None:
+            return proceed(*args, **kwargs)
+        self._barriers += 1
+        written, start = f"written/{self._barriers}", time.monotonic()
+        with contextlib.suppress(RuntimeError):
+            if self.trainer.is_global_zero:
+                self._store.set(written, "")
+            while not self._store.check([written]):
+                limit = strategy_timeout(self.trainer).total_seconds() if self._store.check(["failed/0"]) else _PATIENCE
+                if time.monotonic() - start > limit:
+                    break
+                time.sleep(0.05)
+
+    def on_exception(self, proceed: Callable[[BaseException], None], exception: BaseException) -> None:
+        proceed(exception)
+        # A killed rank says nothing, and the others report only a closed connection.
+        for rank, cause in ranks_ended_by_signal(self.trainer).items():
+            hint = " The system does that when it runs out of memory." if cause.name == "SIGKILL" else ""
+            _log.error("Rank %d was ended by %s.%s", rank, cause.name, hint)
+
+
+def _saves_on_exception(callback: object) -> bool:
+    return is_lightning(callback, "OnExceptionCheckpoint") or getattr(callback, "save_on_exception", False)

@@ -1,0 +1,53 @@
+"""Act on SIGTERM and on SLURM's requeue signal at a point that all ranks agree on."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from lightning_distplug.compat.signals import deferred_signals, raise_sigterm, requeue
+from lightning_distplug.component import Component
+
+TERMINATE, REQUEUE = 1, 2
+
+
+class Signals(Component):
+    """Lightning's handlers start collectives wherever the signal lands. These only take note.
+
+    A loop runs inside `deferred()`. Now and then its ranks combine their `pending` with a bitwise or, and each
+    calls `act` with the result.
+    """
+
+    pending = 0
+    _loops = 0
+
+    def start(self, run: ExitStack) -> None:
+        if self.trainer.world_size > 1:
+            run.enter_context(deferred_signals(self.trainer, self._on_terminate, self._on_requeue))
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        self._loops += 1
+        try:
+            yield
+        finally:
+            self._loops -= 1
+
+    def act(self, agreed: int) -> None:
+        self.pending &= ~agreed
+        if agreed & REQUEUE:
+            requeue(self.trainer)
+        if agreed & TERMINATE:
+            raise_sigterm(self.trainer)
+
+    def _on_terminate(self, number: signal.Signals) -> bool:
+        if self._loops and not self.pending & TERMINATE and (launcher := self.trainer.strategy.launcher):
+            launcher.kill(number)  # passes it on to the ranks that this process started
+        return self._take(TERMINATE)
+
+    def _on_requeue(self, number: signal.Signals) -> bool:
+        return self._take(REQUEUE)
+
+    def _take(self, which: int) -> bool:
+        if self._loops:
+            self.pending |= which
+        return self._loops > 0

@@ -1,0 +1,123 @@
+"""Apply a plan of optimisations at the strategy's methods."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import rank_zero_info
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from lightning_distplug.collectives.agreement import require_same, share
+from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.group import Group
+from lightning_distplug.compat.training import ddp_options, skip_next_buffer_broadcast, wrap_without_hook
+from lightning_distplug.component import Component
+from lightning_distplug.optimizations.base import Request, resolve
+from lightning_distplug.optimizations.checkpoint import Checkpointer, require_known_version
+from lightning_distplug.optimizations.compiler import decide, warn_about
+from lightning_distplug.optimizations.fit import Fit
+from lightning_distplug.optimizations.flags import strategy_flags, trainer_flags
+from lightning_distplug.optimizations.hook import register_hook
+
+
+class Planner:
+    """What the user asked for, and its plan under the flags that are known so far."""
+
+    def __init__(self, request: Request, on_conflict: str, strategy: DDPStrategy) -> None:
+        self.asked = resolve(request)
+        self._on_conflict = on_conflict
+        self.plan = decide(self.asked, on_conflict, strategy_flags(strategy))
+        warn_about(self.plan)
+
+    def take_in(self, trainer: Trainer) -> None:
+        self.plan = decide(self.asked, self._on_conflict, trainer_flags(trainer))
+        if self.asked and trainer.is_global_zero:
+            rank_zero_info(f"Optimizations:\n{self.plan}")
+            warn_about(self.plan)
+
+
+class Optimizations(Component):
+    """One fit's optimisations."""
+
+    def __init__(self, trainer: Trainer, group: Group, planner: Planner) -> None:
+        super().__init__(trainer, group)
+        self._planner = planner
+        self._fit = Fit(trainer)
+        self._checkpointer: Checkpointer | None = None
+
+    def start(self, run: ExitStack) -> None:
+        run.callback(self._fit._close)
+
+    def setup(self, proceed: Callable[[Trainer], None], trainer: Trainer) -> None:
+        if trainer.state.fn == "fit":
+            self._require_one_request()
+            self._planner.take_in(trainer)
+            self._checkpointer = Checkpointer(self._fit, self._planner.plan.applied)
+        proceed(trainer)
+
+    def _require_one_request(self) -> None:
+        """Ranks with different plans would send messages of different sizes, which aborts the process."""
+        own = re.sub(r" at 0x\w+", "", str(sorted(map(repr, self._planner.asked))))
+        requests = share(Channel(self.group), "optimizations", own)
+        require_same("optimizations", dict(enumerate(requests)), "Pass the same on every rank.")
+
+    def configure_ddp(self, proceed: Callable[[], None]) -> None:
+        strategy: Any = self.trainer.strategy
+        self._apply("module")
+        strategy.model = self._fit.ddp = wrap_without_hook(strategy)
+        self._apply("gradients")
+        register_hook(self._fit, ddp_options(strategy))
+
+    def setup_optimizers(self, proceed: Callable[[Trainer], None], trainer: Trainer) -> None:
+        proceed(trainer)
+        self._apply("optimizer")
+
+    def _apply(self, stage: str) -> None:
+        for optimization in self._planner.plan.optimizations:
+            if optimization.stage == stage:
+                optimization.apply(self._fit)
+
+    @contextmanager
+    def block_backward_sync(self, proceed: Callable[[], Any]) -> Iterator[None]:
+        model = self.trainer.strategy.model
+        if isinstance(model, DistributedDataParallel) and model.static_graph:
+            yield  # DDP asserts if a static graph meets `no_sync`
+            skip_next_buffer_broadcast(model)  # as `no_sync` would have
+        else:
+            with proceed():
+                yield
+
+    def optimizer_step(
+        self, proceed: Callable[..., Any], optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._fit._reducer is None:
+            return proceed(optimizer, closure, *args, **kwargs)
+        with self._fit._reducer.step(optimizer, closure) as reducing:
+            return proceed(optimizer, reducing, *args, **kwargs)
+
+    def lightning_module_state_dict(self, proceed: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        if self._checkpointer is not None:
+            self._checkpointer.before_weights()
+        return proceed()
+
+    def optimizer_state(self, proceed: Callable[[Optimizer], dict[str, Any]], optimizer: Optimizer) -> dict[str, Any]:
+        if self._checkpointer is not None and hasattr(optimizer, "shard_state_dict"):
+            return self._checkpointer.merge_shards(optimizer.shard_state_dict())
+        return proceed(optimizer)
+
+    def save_checkpoint(
+        self, proceed: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> None:
+        if self._checkpointer is not None:
+            self._checkpointer.add_to(checkpoint)
+        proceed(checkpoint, *args, **kwargs)
+
+    def load_optimizer_state_dict(self, proceed: Callable[..., None], checkpoint: Mapping[str, Any]) -> None:
+        require_known_version(checkpoint)
+        proceed(checkpoint)
+        if self._checkpointer is not None:
+            self._checkpointer.restore(checkpoint)

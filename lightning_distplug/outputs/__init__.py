@@ -1,0 +1,1 @@
+"""What evaluation steps return: collected, put in order, and joined across ranks."""

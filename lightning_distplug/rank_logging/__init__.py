@@ -1,0 +1,1 @@
+"""Which log records, warnings and prints a rank shows, and where the rest go."""

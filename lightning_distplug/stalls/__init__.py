@@ -1,0 +1,1 @@
+"""Say which rank holds up a job that has stopped moving."""

@@ -1,0 +1,43 @@
+"""Read the strategy's options, and refuse those that nothing would read."""
+
+import difflib
+import inspect
+import math
+from collections.abc import Sequence
+
+from lightning.pytorch.strategies import DDPStrategy
+from torch.nn.parallel import DistributedDataParallel
+
+_SET_BY_LIGHTNING = {"kwargs", "module", "device_ids"}
+
+
+def refuse_unknown(names: Sequence[str], strategy: type) -> None:
+    """Lightning hands what it does not know to DDP, which only a fit builds."""
+    takers = strategy, DDPStrategy, DistributedDataParallel
+    known = sorted({name for taker in takers for name in inspect.signature(taker).parameters} - _SET_BY_LIGHTNING)
+    for name in names:
+        if name not in known:
+            near = difflib.get_close_matches(name.strip().lower(), known, n=1)
+            advice = f"Did you mean {near[0]!r}?" if near else f"The options are {', '.join(known)}."
+            raise TypeError(f"DistPlugStrategy has no option {name!r}. {advice}")
+
+
+def read_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name}={value!r} is not a bool. Pass True or False.")
+    return value
+
+
+def read_choice(name: str, value: object, choices: Sequence[str]) -> str:
+    choice = str(value).strip().lower()
+    if choice not in choices:
+        raise ValueError(f"{name}={value!r} is not valid. Choose one of {', '.join(map(repr, choices))}.")
+    return choice
+
+
+def read_seconds(name: str, value: object) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ValueError(f"{name}={value!r} is not a time. Pass a number of seconds above 0, or None to turn it off.")
+    return value

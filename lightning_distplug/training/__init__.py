@@ -1,0 +1,1 @@
+"""Training on uneven data, and training that gives one device's weights."""
