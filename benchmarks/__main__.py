@@ -13,7 +13,11 @@ import torch
 SECTIONS = {
     "collectives": "Gather and shuffle",
     "scaling": "Bytes at scale",
+    "device_path": "The device path",
     "evaluation": "Exact evaluation",
+    "training": "Training",
+    "writing": "Writing outputs",
+    "stalls": "The stall report",
     "optimizations": "Optimisations",
     "rank_logging": "Logging",
 }

@@ -7,18 +7,18 @@ import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
 from torchmetrics import Metric
 
-from lightning_distplug.collectives.agreement import preparing, require_same, share
+from lightning_distplug.collectives.agreement import preparing, share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.group import rank
 from lightning_distplug.compat.loops import ObservedEvaluationLoop
 from lightning_distplug.compat.metrics import forget_results
 from lightning_distplug.compat.results import Entry
 from lightning_distplug.lockstep.calls import Calls
+from lightning_distplug.lockstep.merging import by_key, reduced
 from lightning_distplug.lockstep.sync_points import AT_ONCE, Meetings
 
 EPOCH_VALUES = "epoch values"
 _STEP_VALUES = "step values"
-_REDUCTIONS: dict[str, Any] = {"sum": np.sum, "max": np.max, "min": np.min}
 
 
 class LoggedValues:
@@ -43,8 +43,8 @@ class LoggedValues:
     def _merge_step_values(self, present: Mapping[int, tuple[int, dict[str, Entry]]]) -> None:
         own = present[rank()][1] if rank() in present else {}
         lacking = {}
-        for key, parts in _by_key({sender: entries for sender, (_, entries) in present.items()}).items():
-            entry, value = next(iter(parts.values())), _reduced(list(parts.values()))
+        for key, parts in by_key({sender: entries for sender, (_, entries) in present.items()}, rank()).items():
+            entry, value = next(iter(parts.values())), reduced(list(parts.values()))
             if key in own:
                 self._loop.results.set_step_value(key, value)
             elif entry.to_logger:
@@ -58,7 +58,7 @@ class LoggedValues:
             return
         channel, results = Channel(), self._loop.results
         entries, samples = zip(*share(channel, "self.log", (results.epoch_entries(keys), self.samples)), strict=True)
-        for key, parts in _by_key(dict(enumerate(entries))).items():
+        for key, parts in by_key(dict(enumerate(entries)), rank()).items():
             entry, metric = next(iter(parts.values())), None
             if entry.metric_attribute is None:
                 value = self._epoch_value(parts, samples)
@@ -86,10 +86,10 @@ class LoggedValues:
         busiest = parts[max(parts, key=lambda sender: self._meetings.steps[sender])]
         if entry.per_batch:
             already_global = not entry.synced and entry.reduction == "sum" and self._calls.made_in_steps
-            return _reduced([busiest] if already_global else list(parts.values()))
+            return reduced([busiest] if already_global else list(parts.values()))
         with_data = {sender: part for sender, part in parts.items() if samples[sender]} or parts
-        value = _reduced([busiest])
-        differ = not np.allclose([_reduced([part]) for part in with_data.values()], value, equal_nan=True)
+        value = reduced([busiest])
+        differ = not np.allclose([reduced([part]) for part in with_data.values()], value, equal_nan=True)
         if differ and entry.synced and self._calls.missed_in_steps:
             rank_zero_warn(
                 f"`self.log({entry.name!r}, ..., sync_dist=True)` merges values that differ between ranks. If they "
@@ -104,29 +104,7 @@ class LoggedValues:
         if not entry.synced:
             return value
         if entry.reduction != "mean" or any(part.weight != 1 for part in parts.values()):
-            return _reduced(list((parts if entry.reduction in ("sum", "mean") else with_data).values()))
+            return reduced(list((parts if entry.reduction in ("sum", "mean") else with_data).values()))
         # Logged once, outside the steps and without `batch_size`: a mean over the rank's own samples.
         weights = {sender: samples[sender] or 1 for sender in with_data}
-        return _reduced([parts[at]._replace(value=parts[at].value * size, weight=size) for at, size in weights.items()])
-
-
-def _by_key(entries: Mapping[int, Mapping[str, Entry]]) -> dict[str, dict[int, Entry]]:
-    """Return, for each key, the parts that count for this rank, in an order that all ranks share."""
-    parts: dict[str, dict[int, Entry]] = {}
-    for sender, theirs in entries.items():
-        for key, entry in theirs.items():
-            parts.setdefault(key, {})[sender] = entry
-    mine = {}
-    for key in sorted(parts):
-        kinds = {sender: entry.metric_attribute or f"a {entry.reduction}" for sender, entry in parts[key].items()}
-        require_same(f"self.log: {key}", kinds, "Log a key in the same way on every rank.")
-        if shared := {at: entry for at, entry in parts[key].items() if not entry.members or rank() in entry.members}:
-            mine[key] = shared
-    return mine
-
-
-def _reduced(parts: Sequence[Entry]) -> float:
-    if parts[0].reduction != "mean":
-        return float(_REDUCTIONS[parts[0].reduction]([part.value for part in parts]))
-    weighted = [part for part in parts if part.weight]  # the mean of no samples is NaN, and must not spread
-    return sum(part.value for part in weighted) / sum(part.weight for part in weighted) if weighted else np.nan
+        return reduced([parts[at]._replace(value=parts[at].value * size, weight=size) for at, size in weights.items()])
