@@ -22,7 +22,14 @@ from lightning_distplug.collectives.tree import Tree
 
 @untraced
 def gather(
-    data: Any, *, concat: bool = True, dim: int = 0, dst: Dst = None, group: Group = None, sync_grads: bool = False
+    data: Any,
+    *,
+    concat: bool = True,
+    dim: int = 0,
+    dst: Dst = None,
+    group: Group = None,
+    sync_grads: bool = False,
+    with_offset: bool = False,
 ) -> Any:
     """Gather `data` from all ranks, in rank order. Sizes may differ, and a rank may have no rows.
 
@@ -39,6 +46,8 @@ def gather(
         group: The process group; the default one if `None`.
         sync_grads: Keep the result in the autograd graph, and sum each row's gradients on the rank that owns it.
             Every rank must then run the backward pass.
+        with_offset: Return `(result, offset)`, where `offset` counts the rows of the ranks before this one. The
+            tensors, arrays and lists in `data` must then be equally long; scalars beside them do not count.
 
     Raises:
         CollectiveError: On every rank, if the ranks disagree or one has data that cannot be sent.
@@ -47,7 +56,8 @@ def gather(
         >>> gather({"loss": torch.tensor(0.5), "name": ["a", "b"]})
         {'loss': tensor([0.5000]), 'name': ['a', 'b']}
     """
-    return gather_over(Channel.open(group), data, concat=concat, dim=dim, dst=dst, sync_grads=sync_grads)
+    channel = Channel.open(group)
+    return gather_over(channel, data, concat=concat, dim=dim, dst=dst, sync_grads=sync_grads, with_offset=with_offset)
 
 
 def gather_over(
@@ -58,6 +68,7 @@ def gather_over(
     dim: int = 0,
     dst: Dst = None,
     sync_grads: bool = False,
+    with_offset: bool = False,
     call: str = "gather",
     root: str | None = "data",
 ) -> Any:
@@ -67,7 +78,7 @@ def gather_over(
         receivers = _receivers(channel, destination, sync_grads)
         differentiable = bool(sync_grads) and torch.is_grad_enabled()
         tree, dim = Tree(data, root), operator.index(dim)
-        facts = _option_facts(destination.rank, differentiable).copy()
+        facts = _option_facts(destination.rank, differentiable, bool(with_offset)).copy()
         for path, kind in tree.kinds.items():
             facts[path] = Fact(kind)
         leaves, parcel = {}, []
@@ -78,6 +89,8 @@ def gather_over(
                 parcel.append(leaf.pack(channel))
             facts[path] = leaf.fact
             numbers += leaf.size, flags_of(leaf.part, differentiable) if isinstance(leaf, TensorLeaf) else 0
+        if with_offset:
+            numbers.append(_row_count({path: leaf.rows for path, leaf in leaves.items()}))
     parcels: list[Sequence[Bytes]] = [()] * channel.size
     parcels[receivers.start : receivers.stop] = [parcel] * len(receivers)
     agreed = agree(channel, call, facts, numbers, parcels)
@@ -99,8 +112,9 @@ def gather_over(
             tracked.append(leaf)
     for sends, receives in rounds.values():
         channel.transfer(sends, receives)
+    offset = sum(agreed.numbers[-1][: channel.me]) if with_offset else None
     if not receiving:
-        return None
+        return (None, offset) if with_offset else None
 
     if tracked:
         send_back = partial(_sum_on_owners, channel, [(leaf.layout, leaf.part.device) for leaf in tracked])
@@ -108,14 +122,28 @@ def gather_over(
         for leaf, gathered in zip(tracked, attached, strict=True):
             leaf.gathered = gathered
     if concat:
-        return tree.rebuild({path: leaf.joined(destination.device) for path, leaf in leaves.items()})
-    pieces = {path: leaf.by_rank(destination.device) for path, leaf in leaves.items()}
-    return [tree.rebuild({path: pieces[path][place] for path in leaves}) for place in range(channel.size)]
+        result = tree.rebuild({path: leaf.joined(destination.device) for path, leaf in leaves.items()})
+    else:
+        pieces = {path: leaf.by_rank(destination.device) for path, leaf in leaves.items()}
+        result = [tree.rebuild({path: pieces[path][place] for path in leaves}) for place in range(channel.size)]
+    return (result, offset) if with_offset else result
+
+
+def _row_count(rows_by_path: dict[str, int | None]) -> int:
+    """Return the length that all leaves with rows share. Where there are only scalars, each rank adds one row."""
+    paths = {rows: path for path, rows in reversed(rows_by_path.items()) if rows is not None}
+    if len(paths) > 1:
+        (rows, path), (other_rows, other_path), *_ = sorted(paths.items(), key=operator.itemgetter(1))
+        raise ValueError(
+            f"with_offset=True needs one row count, but {path} has {rows} rows and {other_path} has {other_rows}. "
+            "Gather them in separate calls."
+        )
+    return next(iter(paths), 1)
 
 
 @cache
-def _option_facts(rank: int | None, sync_grads: bool) -> dict[str, Fact]:
-    return {"dst": Fact(str(rank)), "sync_grads": Fact(str(sync_grads))}
+def _option_facts(rank: int | None, sync_grads: bool, with_offset: bool) -> dict[str, Fact]:
+    return {"dst": Fact(str(rank)), "sync_grads": Fact(str(sync_grads)), "with_offset": Fact(str(with_offset))}
 
 
 def _receivers(channel: Channel, destination: Destination, sync_grads: bool) -> range:

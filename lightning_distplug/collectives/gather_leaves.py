@@ -85,6 +85,7 @@ class TensorLeaf:
         self.is_array = not isinstance(value, Tensor)
         self.fact = array_fact("an array" if self.is_array else "a tensor", tensor.dtype, shape, axis)
         self.part, self.size = (tensor, shape[axis]) if shape else (tensor.unsqueeze(0), 1)
+        self.rows = self.size if shape else None
 
     def pack(self, channel: Channel) -> Bytes:
         return host_bytes(self.part) if 0 < self.part.nbytes <= channel.inline_limit else b""
@@ -141,9 +142,11 @@ class ObjectLeaf:
     def __init__(self, path: str, value: Any, dim: int, refuse_gradients: bool) -> None:
         self._path, self._value, self._refuse_gradients = path, value, refuse_gradients
         self.size = 0
+        self.rows = len(value) if isinstance(value, list) else None
         self.fact = Fact("a list" if isinstance(value, list) else "a single object")
         if isinstance(value, np.ndarray):
             self._axis = _axis(path, value.shape, dim)
+            self.rows = value.shape[self._axis] if value.shape else None
             # The width of a text dtype follows its longest string, so it may differ.
             dtype = value.dtype.type.__name__ if value.dtype.kind in "SU" else str(value.dtype)
             self.fact = array_fact("an array of objects", dtype, value.shape, self._axis)

@@ -187,6 +187,29 @@ def test_gradients_are_summed_on_their_owner(on_ranks):
     on_ranks(3, check)
 
 
+def test_the_offset_is_where_this_ranks_rows_start(on_ranks):
+    shares = [range(3), range(0), range(3, 8)]
+
+    def check():
+        rank = dist.get_rank()
+        mine, start = shares[rank], [0, 3, 3][rank]
+        result, offset = dp.gather({"rows": nested(mine), "loss": torch.tensor(0.5), "epoch": 1}, with_offset=True)
+        assert_same((result["rows"], offset), (nested(range(8)), start))
+        assert dp.gather(torch.ones(2, len(mine)), dim=1, with_offset=True)[1] == start
+        assert dp.gather(list(mine), dst=0, with_offset=True) == (None if rank else list(range(8)), start)
+        assert dp.gather(list(mine), concat=False, with_offset=True) == (list(map(list, shares)), start)
+        assert dp.gather(10 * rank, with_offset=True) == ([0, 10, 20], rank)
+        with pytest.raises(
+            dp.CollectiveError, match=r"on rank 2, with_offset.*data\[0\] has 1 rows and data\[1\] has 2"
+        ):
+            dp.gather((torch.ones(1), ["a"] * (1 + rank // 2)), with_offset=True)
+        with pytest.raises(dp.CollectiveError, match="with_offset is False on rank 0 but True on ranks 1-2"):
+            dp.gather([1], with_offset=rank > 0)
+
+    on_ranks(3, check)
+    assert dp.gather([1, 2], with_offset=True) == ([1, 2], 0)
+
+
 def bad_inputs():
     """Rank 0's and 1's arguments, rank 2's, and the message."""
     rows = torch.zeros(2, 3)
