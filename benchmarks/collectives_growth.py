@@ -11,7 +11,7 @@ from torch import Tensor
 import lightning_distplug as dp
 from benchmarks import peers
 from benchmarks.measure import Machine, median_times, peak_bytes, table, verdict, worst
-from lightning_distplug.collectives import allocation
+from lightning_distplug.collectives.transport import allocation
 
 LINEAR = 12.5
 

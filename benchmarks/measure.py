@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import lightning_distplug as dp
-from lightning_distplug.collectives import allocation
+from lightning_distplug.collectives.transport import allocation
 from tests.ranks import run_ranks
 
 

@@ -1,7 +1,7 @@
 """The bytes that each rank sends and holds at large rank counts. Calculated, not measured."""
 
 from benchmarks.measure import table
-from lightning_distplug.collectives.slots import slot_bytes
+from lightning_distplug.collectives.transport.slots import slot_bytes
 
 RANK_COUNTS = (8, 64, 1024)
 

@@ -8,8 +8,8 @@ from lightning_distplug.callbacks.batch_shuffle import BatchShuffle
 from lightning_distplug.callbacks.gather_outputs import GatherOutputs
 from lightning_distplug.callbacks.rank_logging import RankLogging
 from lightning_distplug.collectives.agreement import CollectiveError
-from lightning_distplug.collectives.drop_ins import evenly_divisible_all_gather, string_list_all_gather
 from lightning_distplug.collectives.gather import gather
+from lightning_distplug.collectives.gather.drop_ins import evenly_divisible_all_gather, string_list_all_gather
 from lightning_distplug.collectives.group import get_dist_device
 from lightning_distplug.collectives.permutation import Permutation
 from lightning_distplug.collectives.shuffle import shuffle, unshuffle

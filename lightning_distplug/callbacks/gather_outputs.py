@@ -14,7 +14,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_distplug.collectives.agreement import share
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.collectives.destination import parse_destination
+from lightning_distplug.collectives.gather.destination import parse_destination
 from lightning_distplug.compat.loaders import pads
 from lightning_distplug.compat.namespaces import require_namespace_of
 from lightning_distplug.compat.patches import Patch

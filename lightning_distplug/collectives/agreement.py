@@ -11,7 +11,8 @@ from torch import Tensor
 
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.group import name_ranks
-from lightning_distplug.collectives.packing import Bytes, pickled
+from lightning_distplug.collectives.payload.pickling import pickled
+from lightning_distplug.collectives.payload.tensor_bytes import Bytes
 
 _DIGEST_BYTES = 8
 _FAILED = bytes(_DIGEST_BYTES)

@@ -9,8 +9,8 @@ from torch import Tensor
 from lightning_distplug.collectives import group as groups
 from lightning_distplug.collectives.attendance import ROLL_CALL, unannounced
 from lightning_distplug.collectives.group import CPU
-from lightning_distplug.collectives.packing import Bytes, as_bytes, from_buffer, host_bytes, on
-from lightning_distplug.collectives.slots import LABEL, Slots, slots_after
+from lightning_distplug.collectives.payload.tensor_bytes import Bytes, as_bytes, from_buffer, host_bytes, on
+from lightning_distplug.collectives.transport.slots import LABEL, Slots, slots_after
 
 Transfers = Sequence[tuple[int, Tensor]]  # a rank's place in the channel, and a tensor
 

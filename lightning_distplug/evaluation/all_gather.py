@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_distplug.collectives.agreement import preparing, share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.gather import gather_over
-from lightning_distplug.collectives.tree import Tree
+from lightning_distplug.collectives.payload.tree import Tree
 
 _CALL = "all_gather"
 

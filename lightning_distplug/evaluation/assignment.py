@@ -10,7 +10,7 @@ from lightning.fabric.utilities.data import sized_len
 
 from lightning_distplug.collectives.agreement import agree, preparing, require_same, share
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.collectives.packing import pickled
+from lightning_distplug.collectives.payload.pickling import pickled
 from lightning_distplug.compat.loaders import set_sampler_epoch
 from lightning_distplug.compat.loops import ObservedLoop
 from lightning_distplug.compat.trainer_state import shards_data

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_distplug.collectives.group import backend_device, rank
-from lightning_distplug.collectives.packing import as_bytes
+from lightning_distplug.collectives.payload.tensor_bytes import as_bytes
 
 
 @contextmanager

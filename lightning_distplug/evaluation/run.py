@@ -7,7 +7,7 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_distplug.collectives.agreement import CollectiveError
-from lightning_distplug.collectives.tree import open_container
+from lightning_distplug.collectives.payload.tree import open_container
 from lightning_distplug.compat.loops import ObservedEvaluationLoop, ObservedLoop
 from lightning_distplug.compat.metrics import forget_results, row_types, type_empty_states
 from lightning_distplug.evaluation.assignment import Dealer

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from lightning_distplug.collectives.agreement import CollectiveError
 from lightning_distplug.collectives.group import CPU, name_ranks
-from lightning_distplug.collectives.packing import from_buffer, host_bytes, is_dense, moved
+from lightning_distplug.collectives.payload.copies import moved
+from lightning_distplug.collectives.payload.tensor_bytes import from_buffer, host_bytes, is_dense
 
 
 def is_rows(node: Any) -> bool:

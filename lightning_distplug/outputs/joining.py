@@ -9,10 +9,10 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_distplug.collectives.agreement import CollectiveError, preparing, require_same, share
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.collectives.destination import Dst, parse_destination
 from lightning_distplug.collectives.gather import gather_over
+from lightning_distplug.collectives.gather.destination import Dst, parse_destination
 from lightning_distplug.collectives.group import CPU
-from lightning_distplug.collectives.tree import Tree
+from lightning_distplug.collectives.payload.tree import Tree
 from lightning_distplug.outputs.column import Column, Summary, is_rows
 from lightning_distplug.outputs.sample_order import Origin
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from lightning_distplug.collectives.tree import open_container
+from lightning_distplug.collectives.payload.tree import open_container
 
 
 class StreamShard:

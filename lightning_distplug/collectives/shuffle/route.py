@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_distplug.collectives.allocation import allocate
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.group import CPU
-from lightning_distplug.collectives.packing import as_bytes, row_bytes
+from lightning_distplug.collectives.payload.tensor_bytes import as_bytes, row_bytes
+from lightning_distplug.collectives.transport.allocation import allocate
 
 _WIDE_ROW_BYTES = 128 << 10  # from here, a transfer for each row costs the CPU less than sorting rows by rank
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from lightning_distplug.collectives.packing import from_buffer
+from lightning_distplug.collectives.payload.tensor_bytes import from_buffer
 
 LABEL = struct.Struct("<qq")  # the length of the slot's message, and of its sender's longest
 _MOST_BYTES = 1 << 20  # in a round; beyond, the copies cost more than a second round

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lightning_distplug.collectives.agreement import Fact, array_fact
-from lightning_distplug.collectives.packing import as_dense_tensor, is_numeric_array
-from lightning_distplug.collectives.tree import Tree, open_container
+from lightning_distplug.collectives.payload.tensor_bytes import as_dense_tensor, is_numeric_array
+from lightning_distplug.collectives.payload.tree import Tree, open_container
 from lightning_distplug.collectives.voxels import Voxels
 
 _SHARED = Fact("one value for the whole batch")

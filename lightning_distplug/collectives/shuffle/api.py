@@ -23,17 +23,17 @@ from lightning_distplug.collectives.agreement import (
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.gradients import with_gradients
 from lightning_distplug.collectives.group import Group
-from lightning_distplug.collectives.packing import Bytes, row_bytes
+from lightning_distplug.collectives.payload.tensor_bytes import Bytes, row_bytes
 from lightning_distplug.collectives.permutation import Permutation, derive_seed, draw_order, seed_chain
-from lightning_distplug.collectives.route import Move, Route, move_rows
-from lightning_distplug.collectives.shuffle_leaves import Samples
-from lightning_distplug.collectives.shuffle_parcels import (
+from lightning_distplug.collectives.shuffle.inline import (
     pack_objects,
     pack_rows,
     take_pickles,
     unpack_objects,
     unpack_rows,
 )
+from lightning_distplug.collectives.shuffle.route import Move, Route, move_rows
+from lightning_distplug.collectives.shuffle.samples import Samples
 from lightning_distplug.collectives.tracing import untraced
 
 

@@ -1,16 +1,11 @@
-"""Turn tensors, arrays and objects into bytes, and back. Moving bytes lets every backend carry every dtype."""
+"""Turn tensors and arrays into bytes, and back. Moving bytes lets every backend carry every dtype."""
 
-import io
-import pickle
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-
-from lightning_distplug.collectives.group import CPU
-from lightning_distplug.collectives.tree import Tree
 
 Bytes = bytes | bytearray | memoryview
 
@@ -81,46 +76,3 @@ def as_dense_tensor(value: Any, path: str) -> Tensor:
 
 def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
-
-
-def moved(value: Any, device: torch.device) -> Any:
-    """Return `value` with a detached copy, on `device`, of each tensor in it."""
-    if isinstance(value, Tensor):
-        return value.detach().to(device, copy=True)
-    if isinstance(value, list) and set(map(type, value)) <= {str, int, float}:
-        return list(value)
-    tree = Tree(value, "", lambda node: isinstance(node, Tensor))
-    if not tree.kinds:
-        return value
-    return tree.rebuild({path: moved(leaf, device) for path, leaf in tree.leaves.items()})
-
-
-def pickled(value: Any, path: str, *, refuse_gradients: bool = False) -> memoryview:
-    """Pickle `value`, or say which leaf cannot be."""
-    file = io.BytesIO()
-    pickler = _Pickler(file, pickle.HIGHEST_PROTOCOL)
-    try:
-        pickler.dump(value)
-    except Exception as error:
-        raise TypeError(f"{path} cannot be pickled ({error}). Send plain data in its place.") from error
-    if refuse_gradients and pickler.met_gradient:
-        raise ValueError(f"{path} holds a tensor that needs a gradient, which a pickle loses. Put it in a tuple.")
-    return file.getbuffer()
-
-
-class _Pickler(pickle.Pickler):
-    """Sends a tensor's own elements, where torch would send its whole storage and the sender's GPU index."""
-
-    met_gradient = False
-
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) not in (Tensor, torch.nn.Parameter) or not is_dense(value):
-            return NotImplemented
-        self.met_gradient |= value.requires_grad
-        return _unpickle_tensor, (bytes(host_bytes(value)), value.dtype, tuple(value.shape), value.device.type)
-
-
-def _unpickle_tensor(content: bytes, dtype: torch.dtype, shape: tuple[int, ...], device_type: str) -> Tensor:
-    tensor = torch.empty(shape, dtype=dtype, device=CPU)
-    host_bytes(tensor)[:] = content
-    return tensor.to(device_type)

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from lightning_distplug.collectives.agreement import NEEDS_GRADIENT, ON_GPU, Fact, Parcel, agree, flags_of, preparing
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.collectives.destination import Destination, Dst, parse_destination
-from lightning_distplug.collectives.gather_leaves import Layout, Queue, Rounds, TensorLeaf, make_leaf
+from lightning_distplug.collectives.gather.destination import Destination, Dst, parse_destination
+from lightning_distplug.collectives.gather.leaves import Layout, Queue, Rounds, TensorLeaf, make_leaf
 from lightning_distplug.collectives.gradients import with_gradients
 from lightning_distplug.collectives.group import Group, name_ranks
-from lightning_distplug.collectives.packing import Bytes
+from lightning_distplug.collectives.payload.tensor_bytes import Bytes
+from lightning_distplug.collectives.payload.tree import Tree
 from lightning_distplug.collectives.tracing import untraced
-from lightning_distplug.collectives.tree import Tree
 
 
 @untraced

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from lightning_distplug.collectives.agreement import Parcel
-from lightning_distplug.collectives.packing import Bytes, host_array, on, pickled, wrap_bytes
-from lightning_distplug.collectives.route import Rows
+from lightning_distplug.collectives.payload.pickling import pickled
+from lightning_distplug.collectives.payload.tensor_bytes import Bytes, host_array, on, wrap_bytes
+from lightning_distplug.collectives.shuffle.route import Rows
 
 _LENGTH_BYTES = 8
 

@@ -12,19 +12,19 @@ import torch
 from torch import Tensor
 
 from lightning_distplug.collectives.agreement import Fact, Parcel, array_fact
-from lightning_distplug.collectives.allocation import allocate
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.group import CPU
-from lightning_distplug.collectives.packing import (
+from lightning_distplug.collectives.payload.copies import moved
+from lightning_distplug.collectives.payload.pickling import pickled
+from lightning_distplug.collectives.payload.tensor_bytes import (
     Bytes,
     as_dense_tensor,
     host_bytes,
     is_numeric_array,
-    moved,
     on,
-    pickled,
     wrap_bytes,
 )
+from lightning_distplug.collectives.transport.allocation import allocate
 
 Queue = list[tuple[int, Tensor]]
 Rounds = dict[int, tuple[Queue, Queue]]  # the sends and receives of each transfer

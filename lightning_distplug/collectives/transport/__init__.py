@@ -1,0 +1,1 @@
+"""How bytes travel: on the host plane, or through the device backend's collectives."""
