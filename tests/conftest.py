@@ -6,6 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.hardware import hardware  # noqa: F401
+
+collect_ignore = ["simgpu"]  # importing it would load the simulated device into this process
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -33,16 +33,24 @@ class RankFailure(AssertionError):
     """A rank raised, died or missed the deadline."""
 
 
-def run_ranks(world_size, function, *args, deadline=90, backend="gloo", **kwargs):
+class _ToCpuPickler(cloudpickle.Pickler):
+    def reducer_override(self, value):
+        if isinstance(value, torch.Tensor) and value.device.type not in ("cpu", "meta"):
+            return value.detach().cpu().__reduce_ex__(self.proto)
+        return super().reducer_override(value)
+
+
+def run_ranks(world_size, function, *args, deadline=90, backend="gloo", prepare=None, **kwargs):
     """Return each rank's `function(*args, **kwargs)`, which may be a closure.
 
     The process group is already started, and a `Trainer(devices=world_size)` adopts it. `backend=None` starts none.
-    The ranks share a temporary working directory.
+    `prepare(rank, world_size)` runs before that. The ranks share a temporary working directory. Tensors in a result
+    come back on the CPU.
     """
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "work").mkdir()
-        (folder / "job").write_bytes(cloudpickle.dumps((function, args, kwargs)))
+        (folder / "job").write_bytes(cloudpickle.dumps((prepare, function, args, kwargs)))
         processes = [
             _CONTEXT.Process(target=_rank_main, args=(rank, world_size, backend, folder, dict(os.environ)))
             for rank in range(world_size)
@@ -100,13 +108,17 @@ def _rank_main(rank, world_size, backend, folder, environment):
     torch.set_num_threads(1)
     code = 0
     try:
-        function, args, kwargs = pickle.loads((folder / "job").read_bytes())
+        prepare, function, args, kwargs = pickle.loads((folder / "job").read_bytes())
         os.chdir(folder / "work")
+        if prepare is not None:
+            prepare(rank, world_size)
         if backend is not None:
             os.environ["LOCAL_RANK"] = str(rank)
             store = dist.FileStore(str(folder / "store"), world_size)
             dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
-        (folder / f"result{rank}").write_bytes(cloudpickle.dumps(function(*args, **kwargs)))
+        result = function(*args, **kwargs)
+        with open(folder / f"result{rank}", "wb") as file:
+            _ToCpuPickler(file).dump(result)
         if backend is not None:
             # Leaving early would close connections that a slower rank still reads from.
             store.set(f"done{rank}", "")

@@ -1,0 +1,159 @@
+"""The `hardware` fixture: one test runs on the CPU (gloo), the simulated device (simccl) and CUDA (NCCL).
+
+    def test_a_fit(hardware):
+        def fit():  # on each rank
+            hardware.trainer(strategy="distplug", max_epochs=1).fit(Model())
+            with hardware.costs() as costs:
+                result = dp.gather(torch.ones(2, device=hardware.device))
+            if hardware.simulated:
+                assert costs.host_syncs == 0
+            return result  # tensors come back on the CPU
+
+        results = hardware.run(2, fit)
+
+`@only("sim")` narrows a test to some kinds, and `-k sim` picks one. Fixtures of module scope may use `hardware`.
+Everything but `run`, `name`, `backend` and `simulated` is for use on a rank.
+"""
+
+import importlib
+import os
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.ranks import QUIET, run_ranks
+from tests.simgpu.build import build
+
+
+@dataclass
+class Costs:
+    """What a block cost this rank. Only the simulated device counts; elsewhere the fields stay `None`."""
+
+    host_syncs: int | None = None  # .item(), .tolist(), blocking copies, ops whose result's size depends on the data
+    allocated_bytes: int | None = None  # on the device; freeing does not reduce it
+    calls: list | None = None  # on the device's backend, each with `op`, `bytes_in`, `group_size` and `peer`
+
+
+class Hardware:
+    """The CPU, and the base of the other kinds."""
+
+    name = "cpu"
+    backend = "gloo"
+    simulated = False
+
+    def run(self, ranks, function, *args, **kwargs):
+        """`run_ranks` on this hardware. `backend=` replaces its own, as in `"cpu:gloo,sim:simccl"`."""
+        return run_ranks(ranks, function, *args, **{"backend": self.backend, "prepare": self._prepare, **kwargs})
+
+    @property
+    def device(self):
+        return torch.device("cpu")
+
+    def trainer_args(self, lightning=pl):
+        """Return the arguments of a quiet Trainer on all ranks. `lightning` may be `pytorch_lightning`."""
+        return {"accelerator": self._accelerator(lightning), "devices": dist.get_world_size(), **QUIET}
+
+    def trainer(self, strategy="distplug", lightning=pl, **options):
+        return lightning.Trainer(**{**self.trainer_args(lightning), "strategy": strategy, **options})
+
+    def totals(self):
+        """Return this rank's costs so far, for a span that is not one block, such as between two hooks."""
+        return Costs()
+
+    @contextmanager
+    def costs(self):
+        """Yield a `Costs`, which is filled in when the block ends."""
+        costs, before = Costs(), self.totals()
+        yield costs
+        if self.simulated:
+            after = self.totals()
+            costs.host_syncs = after.host_syncs - before.host_syncs
+            costs.allocated_bytes = after.allocated_bytes - before.allocated_bytes
+            costs.calls = after.calls[len(before.calls) :]
+
+    def _prepare(self, rank, ranks):
+        pass
+
+    def _accelerator(self, lightning):
+        return "cpu"
+
+
+class Simulated(Hardware):
+    name = "sim"
+    backend = "simccl"
+    simulated = True
+
+    @property
+    def device(self):
+        return torch.device("sim", 0)
+
+    def totals(self):
+        from tests.simgpu import backend, device
+
+        return Costs(device.host_syncs(), device.allocated_bytes(), list(backend.calls))
+
+    def _prepare(self, rank, ranks):
+        for module in ("device", "backend", "batch_norm"):
+            importlib.import_module(f"tests.simgpu.{module}")
+
+    def _accelerator(self, lightning):
+        from tests.simgpu.accelerator import sim_accelerator
+
+        return sim_accelerator(lightning)()
+
+
+class Cuda(Hardware):
+    """Ranks take the GPUs in turn, and share them if there are too few."""
+
+    name = "cuda"
+    backend = "nccl"
+
+    def run(self, ranks, function, *args, **kwargs):
+        return super().run(ranks, function, *args, **{"deadline": 240, **kwargs})
+
+    @property
+    def device(self):
+        return torch.device("cuda", torch.cuda.current_device())
+
+    def _prepare(self, rank, ranks):
+        if ranks > torch.cuda.device_count():
+            # NCCL refuses two ranks on one GPU unless it takes them for two hosts.
+            os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        torch.backends.cudnn.allow_tf32 = False  # results are compared with the CPU's
+
+    def _accelerator(self, lightning):
+        class SharedGPUs(lightning.accelerators.CUDAAccelerator):
+            @staticmethod
+            def parse_devices(devices):
+                return list(range(devices))
+
+            @staticmethod
+            def get_parallel_devices(devices):
+                return [torch.device("cuda", index % torch.cuda.device_count()) for index in devices]
+
+        return SharedGPUs()
+
+
+_KINDS = {kind.name: kind for kind in (Hardware, Simulated, Cuda)}
+
+
+def _parameters(names):
+    return [pytest.param(name, marks=[pytest.mark.cuda] if name == "cuda" else []) for name in names]
+
+
+def only(*names):
+    """Run a test on these kinds of hardware alone."""
+    return pytest.mark.parametrize("hardware", _parameters(names), indirect=True, scope="module")
+
+
+@pytest.fixture(scope="module", params=_parameters(_KINDS))
+def hardware(request):
+    if request.param == "sim" and (problem := build()):
+        give_up = pytest.fail if os.environ.get("CI", "").lower() == "true" else pytest.skip
+        give_up(f"no simulated device: {problem}")
+    return _KINDS[request.param]()

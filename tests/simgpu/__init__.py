@@ -1,0 +1,16 @@
+"""A torch device that is not the host (`sim:0`), and a backend with NCCL's rules (`simccl`).
+
+Tests reach both through the `hardware` fixture. Importing any module here but `build` makes the device torch's
+accelerator for good, so only the ranks that run on it do so.
+
+It catches:
+
+- a CPU tensor given to the backend, with NCCL's own error;
+- CPU and device tensors in one op, except for 0-dim tensors and indices, as on CUDA;
+- ranks in different collectives or with different sizes, and strided or 16-bit integer tensors (`NcclWouldFail`);
+- sends that rely on tags, which are ignored, and an integer `ReduceOp.AVG`, which is truncated;
+- code that restores the host's random state but not the device's.
+
+It does not model time, streams, memory limits, autocast, pinning, sparse tensors, `torch.Generator(device)` or the
+blocking of unbatched sends. Collectives finish before they return. It is no proof that code runs on CUDA.
+"""

@@ -1,0 +1,44 @@
+"""Loads the library that `build` made, and registers it with torch as the device type `sim`."""
+
+import types
+from contextlib import nullcontext
+
+import torch
+
+from tests.simgpu.build import library_path
+
+torch.ops.load_library(library_path())
+torch.utils.rename_privateuse1_backend("sim")
+
+DEVICE = torch.device("sim", 0)
+on_host = torch.ops.simgpu.on_host
+host_syncs = torch.ops.simgpu.host_syncs
+allocated_bytes = torch.ops.simgpu.allocated_bytes
+
+
+def _with_device_random_state(function, *args):
+    torch.ops.simgpu.swap_random_states()
+    try:
+        return function(*args)
+    finally:
+        torch.ops.simgpu.swap_random_states()
+
+
+_generator = torch.default_generator
+_module = types.ModuleType("torch.sim")
+vars(_module).update(
+    is_available=lambda: True,
+    is_initialized=lambda: True,
+    _initialized=True,
+    _is_in_bad_fork=lambda: False,
+    device_count=lambda: 1,
+    current_device=lambda: 0,
+    set_device=lambda device: None,
+    device=lambda device: nullcontext(),
+    synchronize=lambda device=None: torch.accelerator.synchronize(),
+    manual_seed_all=lambda seed: _with_device_random_state(_generator.manual_seed, seed),
+    get_rng_state=lambda device=None: _with_device_random_state(_generator.get_state),
+    set_rng_state=lambda state, device=None: _with_device_random_state(_generator.set_state, state),
+    get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
+)
+torch._register_device_module("sim", _module)
