@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import pickle
 import signal
@@ -12,6 +13,7 @@ import tempfile
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import cloudpickle
 import torch
@@ -47,6 +49,9 @@ def run_ranks(world_size, function, *args, deadline=90, backend="gloo", prepare=
     `prepare(rank, world_size)` runs before that. The ranks share a temporary working directory. Tensors in a result
     come back on the CPU.
     """
+    # Python's fork server ignores our `sys.path`, and would preload an installed copy in place of this checkout.
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+        multiprocessing.forkserver.ensure_running()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "work").mkdir()

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import lightning_distplug
 from tests.commands import Job
 from tests.ranks import RankFailure, run_ranks
 
@@ -18,6 +19,10 @@ def test_ranks_share_a_group():
         return dist.get_rank(), value.item()
 
     assert run_ranks(3, total) == [(0, 6), (1, 6), (2, 6)]
+
+
+def test_ranks_run_the_code_under_test():
+    assert run_ranks(1, lambda: lightning_distplug.__file__) == [lightning_distplug.__file__]
 
 
 def test_the_first_failure_ends_the_run():
