@@ -1,29 +1,34 @@
 """The hooks that shuffle one module's inputs, group its BatchNorm statistics and unshuffle its outputs."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils.hooks import RemovableHandle
 from torch.utils.module_tracker import ModuleTracker
 
-from lightning_distplug.collectives.group import rank
+from lightning_distplug.collectives.agreement import CollectiveError
+from lightning_distplug.collectives.group import Group, rank
 from lightning_distplug.collectives.permutation import Permutation, derive_seed
 from lightning_distplug.collectives.shuffle import shuffle, unshuffle
+from lightning_distplug.compat.patches import Patch
+from lightning_distplug.compat.training import batch_norms
 
 _TRACKER = ModuleTracker()
-
-
-def batch_norms(module: nn.Module) -> dict[str, _BatchNorm]:
-    return {name: layer for name, layer in module.named_modules() if isinstance(layer, _BatchNorm)}
+_STATISTICS = Patch(
+    "BatchNorm's `track_running_stats`", "a call with `BatchShuffle(splits=...)`", "Only the first group updates them."
+)
+_HOOKS = Patch(
+    "the shuffled module's hooks and `forward`", "training with `BatchShuffle`", "They shuffle, split and unshuffle."
+)
 
 
 class ShuffledModule:
     """Acts only between `start_step` and `end_step`."""
 
-    def __init__(self, name: str, module: nn.Module, splits: int) -> None:
-        self.name, self._splits = name, splits
+    def __init__(self, name: str, splits: int, group: Group) -> None:
+        self.name, self._splits, self._group = name, splits, group
         self._had_steps = self._was_called = False
         self._step_seed: int | None = None
         self._calls = 0
@@ -31,21 +36,24 @@ class ShuffledModule:
         self._permutations: list[Permutation] = []  # of the calls that are running
         self._samples = 0  # in the last call, whose layers may be recomputed after it has ended
         self._other_groups: tuple[Tensor, ...] = ()
-        self._handles: list[RemovableHandle] = []
+
+    def attach(self, module: nn.Module, run: ExitStack) -> None:
+        """Put the hooks on until `run` closes."""
+        layers = list(batch_norms(module).values()) if self._splits > 1 else []
         # The module may be a BatchNorm itself, whose groups must then lie inside the shuffle.
-        self._handles.append(module.register_forward_pre_hook(self._shuffle, with_kwargs=True))
-        for layer in batch_norms(module).values() if splits > 1 else ():
-            self._handles.append(layer.register_forward_pre_hook(self._keep_first_group))
-            self._handles.append(layer.register_forward_hook(self._add_other_groups, prepend=True))
-        self._handles.append(module.register_forward_hook(self._unshuffle))
+        run.enter_context(module.register_forward_pre_hook(self._shuffle, with_kwargs=True))
+        for layer in layers:
+            run.enter_context(layer.register_forward_pre_hook(self._keep_first_group))
+            run.enter_context(layer.register_forward_hook(self._add_other_groups, prepend=True))
+        run.enter_context(module.register_forward_hook(self._unshuffle))
+        # `torch.compile` would reuse a graph that it traced without hooks, such as the query encoder's. It does not
+        # check a module's hooks, but it does check whether the module has a `forward` of its own.
+        for each in (module, *layers):
+            run.enter_context(_HOOKS.wrap(each, "forward", lambda forward: forward))
 
     @property
     def was_skipped(self) -> bool:
         return self._had_steps and not self._was_called
-
-    def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
 
     def start_step(self, seed: int) -> None:
         self._had_steps = True
@@ -62,15 +70,35 @@ class ShuffledModule:
         if self._step_seed is None:
             return None
         # Positions as keys: a tuple of arguments could be taken for a list of samples.
-        inputs, permutation = shuffle({**dict(enumerate(args)), **kwargs}, seed=self._next_seed())
+        batch, seed = {**dict(enumerate(args)), **kwargs}, self._next_seed()
+        with self._explained(module):
+            inputs, permutation = shuffle(batch, group=self._group, seed=seed)
         self._was_called = True
         self._permutations.append(permutation)
-        self._samples = permutation.sizes[rank()]
+        self._samples = permutation.sizes[rank(self._group)]
         return tuple(inputs.pop(index) for index in range(len(args))), inputs
 
     @torch.compiler.disable
     def _unshuffle(self, module: nn.Module, args: tuple[Any, ...], outputs: Any) -> Any:
-        return None if self._step_seed is None else unshuffle(outputs, self._permutations.pop())
+        if self._step_seed is None:
+            return None
+        with self._explained(module):
+            return unshuffle(outputs, self._permutations.pop())
+
+    @contextmanager
+    def _explained(self, module: nn.Module) -> Iterator[None]:
+        try:
+            yield
+        except CollectiveError as error:
+            raise CollectiveError(
+                f"BatchShuffle: each input and output of {self.name!r} needs one row for each sample. If it is a "
+                f"wrapper that joins several crops, name the backbone inside it{self._example(module)}. ({error})"
+            ) from None
+
+    def _example(self, module: nn.Module) -> str:
+        layers = {name: len(batch_norms(child)) for name, child in module.named_children()}
+        inner = max(layers, key=layers.__getitem__, default=None)
+        return f", as in '{self.name}.{inner}'" if inner and layers[inner] and not inner.isdigit() else ""
 
     def _next_seed(self) -> int:
         if not _TRACKER.is_bw:
@@ -84,7 +112,7 @@ class ShuffledModule:
         return self._awaiting_backward[-1]
 
     @torch.compiler.disable
-    def _keep_first_group(self, layer: _BatchNorm, args: tuple[Any, ...]) -> Any:
+    def _keep_first_group(self, layer: nn.Module, args: tuple[Any, ...]) -> Any:
         self._other_groups = ()
         if self._step_seed is None or not layer.training or not self._samples:
             return None
@@ -102,13 +130,10 @@ class ShuffledModule:
         return (first, *args[1:])
 
     @torch.compiler.disable
-    def _add_other_groups(self, layer: _BatchNorm, args: tuple[Any, ...], first: Tensor) -> Tensor:
+    def _add_other_groups(self, layer: nn.Module, args: tuple[Any, ...], first: Tensor) -> Tensor:
         groups, self._other_groups = self._other_groups, ()
         if not groups:
             return first
         # Under DDP, rank 0's running statistics replace the others'; here the first group's are the ones kept.
-        tracked, layer.track_running_stats = layer.track_running_stats, False
-        try:
+        with _STATISTICS.set(layer, "track_running_stats", False):
             return torch.cat([first, *(layer.forward(group, *args[1:]) for group in groups)])
-        finally:
-            layer.track_running_stats = tracked

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import lightning.pytorch as pl
@@ -9,9 +10,14 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
-from lightning_distplug.batch_shuffle.shuffled_module import ShuffledModule, batch_norms
+from lightning_distplug.batch_shuffle.shuffled_module import ShuffledModule
+from lightning_distplug.collectives.agreement import share
+from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.permutation import derive_seed
 from lightning_distplug.compat.namespaces import from_lightning, require_namespace_of
+from lightning_distplug.compat.run_end import until_run_ends
+from lightning_distplug.compat.trainer_state import group_of
+from lightning_distplug.compat.training import batch_norms, submodules_as_written
 
 _STATE_VERSION = 1
 
@@ -42,6 +48,7 @@ class BatchShuffle(pl.Callback):
         self._run_seed: int | None = None
         self._steps = 0
         self._shuffled: list[ShuffledModule] = []
+        self._run = ExitStack()
 
     @property
     def state_key(self) -> str:
@@ -82,11 +89,14 @@ class BatchShuffle(pl.Callback):
             rank_zero_warn("BatchShuffle has no effect on one rank with one statistic group. Pass `splits=4` or more.")
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        seeds = (self.seed, self._run_seed, torch.initial_seed())
-        self._run_seed = trainer.strategy.broadcast(next(seed for seed in seeds if seed is not None))
-        self._remove_hooks()
-        modules = self._find_modules(pl_module)
-        self._shuffled = [ShuffledModule(name, module, self.splits) for name, module in modules.items()]
+        group, seeds = group_of(trainer), (self.seed, self._run_seed, torch.initial_seed())
+        self._run_seed = share(Channel(group), "BatchShuffle", next(seed for seed in seeds if seed is not None))[0]
+        self._run.close()
+        self._run = until_run_ends(trainer)
+        self._run.callback(self._shuffled.clear)
+        for name, module in self._find_modules(pl_module).items():
+            self._shuffled.append(ShuffledModule(name, self.splits, group))
+            self._shuffled[-1].attach(module, self._run)
 
     def on_train_batch_start(self, *_: Any) -> None:
         for module in self._shuffled:
@@ -110,15 +120,16 @@ class BatchShuffle(pl.Callback):
                     "its `forward` or its layers."
                 )
 
-    def _remove_hooks(self, *_: Any, **__: Any) -> None:
-        for module in self._shuffled:
-            module.remove()
-        self._shuffled = []
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._run.close()
 
-    on_train_end = on_exception = teardown = _remove_hooks
+    teardown = on_train_end
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_shuffled": [], "_run": ExitStack()}
 
     def _find_modules(self, pl_module: pl.LightningModule) -> dict[str, nn.Module]:
-        known = {name: module for name, module in pl_module.named_modules(remove_duplicate=False) if name}
+        known = submodules_as_written(pl_module)
         for index, name in enumerate(self.modules):
             if name not in known:
                 near = difflib.get_close_matches(name, known) or [child for child in known if "." not in child]
@@ -126,7 +137,7 @@ class BatchShuffle(pl.Callback):
                     f"BatchShuffle: {type(pl_module).__name__} has no submodule {name!r}. "
                     f"Did you mean {' or '.join(map(repr, near[:8]))}?"
                 )
-            if type(known[name]).forward is nn.Module.forward:
+            if type(known[name]).forward is nn.Module.forward and "forward" not in vars(known[name]):
                 raise ValueError(f"BatchShuffle: {name!r} is a container that is never called. Name what it holds.")
             for other in self.modules[:index]:
                 if known[name] in known[other].modules() or known[other] in known[name].modules():

@@ -1,12 +1,14 @@
-"""The private API of Lightning and torch that training optimisations rely on."""
+"""The private API of Lightning and torch that the optimisations and `BatchShuffle` rely on."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,32 @@ def wrap_without_hook(strategy: DDPStrategy) -> DistributedDataParallel:
     return strategy._setup_model(strategy.model)
 
 
-def skip_next_buffer_broadcast(ddp: DistributedDataParallel) -> None:
+def skip_next_buffer_broadcast(ddp: Any) -> None:
     ddp.require_forward_param_sync = False
 
 
-def default_store() -> dist.Store:
-    """Return the key-value store behind the default group, which still works when ranks are out of step."""
-    return dist.distributed_c10d._get_default_store()
+def copy_optimizer_hooks(source: Optimizer, target: Optimizer) -> None:
+    vars(target).update({key: hooks.copy() for key, hooks in vars(source).items() if key.endswith("_hooks")})
+
+
+def in_place_count(tensor: Tensor) -> int:
+    """Return a number that rises whenever `tensor` is changed in place."""
+    return tensor._version
+
+
+def inductor_options(mode: str | None) -> dict[str, Any]:
+    """Return the options of a `torch.compile` mode, but with the dropout masks of the uncompiled run."""
+    from torch._inductor import list_mode_options
+
+    return {**list_mode_options(mode or "default"), "fallback_random": True}
+
+
+def batch_norms(module: nn.Module) -> dict[str, Any]:
+    """Return the BatchNorm layers of every kind, by name."""
+    return {name: layer for name, layer in module.named_modules() if isinstance(layer, _BatchNorm)}
+
+
+def submodules_as_written(root: nn.Module) -> dict[str, nn.Module]:
+    """Return the submodules by name, also by the names that they had before `torch.compile` wrapped a parent."""
+    named = {name: module for name, module in root.named_modules(remove_duplicate=False) if name}
+    return {name.replace("_orig_mod.", ""): module for name, module in named.items()} | named

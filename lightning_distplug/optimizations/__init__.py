@@ -1,17 +1,19 @@
 """Name the optimisations you want, and get them in the right order or a clear conflict."""
 
-from lightning_distplug.optimizations.base import Optimization
-from lightning_distplug.optimizations.casts import BF16AllReduce, FP16AllReduce
-from lightning_distplug.optimizations.compile import Compile
-from lightning_distplug.optimizations.compiler import Plan, compile_plan
-from lightning_distplug.optimizations.dgc import DGC
+from lightning_distplug.optimizations.exchange import Exchange
 from lightning_distplug.optimizations.fit import Fit
-from lightning_distplug.optimizations.lamb import LAMB
-from lightning_distplug.optimizations.lars import LARS
-from lightning_distplug.optimizations.localsgd import LocalSGD
-from lightning_distplug.optimizations.powersgd import PowerSGD
-from lightning_distplug.optimizations.recompute import Recompute
-from lightning_distplug.optimizations.sharding import Sharding
+from lightning_distplug.optimizations.optimization import Optimization
+from lightning_distplug.optimizations.plan import Plan, compile_plan
+from lightning_distplug.optimizations.reducer import Reducer
+from lightning_distplug.optimizations.techniques.casts import BF16AllReduce, FP16AllReduce
+from lightning_distplug.optimizations.techniques.compile import Compile
+from lightning_distplug.optimizations.techniques.dgc import DGC
+from lightning_distplug.optimizations.techniques.lamb import LAMB
+from lightning_distplug.optimizations.techniques.lars import LARS
+from lightning_distplug.optimizations.techniques.localsgd import LocalSGD
+from lightning_distplug.optimizations.techniques.powersgd import PowerSGD
+from lightning_distplug.optimizations.techniques.recompute import Recompute
+from lightning_distplug.optimizations.techniques.zero import Sharding
 
 __all__ = [
     "DGC",
@@ -19,6 +21,7 @@ __all__ = [
     "LARS",
     "BF16AllReduce",
     "Compile",
+    "Exchange",
     "FP16AllReduce",
     "Fit",
     "LocalSGD",
@@ -26,6 +29,7 @@ __all__ = [
     "Plan",
     "PowerSGD",
     "Recompute",
+    "Reducer",
     "Sharding",
     "compile_plan",
 ]

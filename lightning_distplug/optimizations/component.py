@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -16,12 +16,13 @@ from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.group import Group
 from lightning_distplug.compat.training import ddp_options, skip_next_buffer_broadcast, wrap_without_hook
 from lightning_distplug.component import Component
-from lightning_distplug.optimizations.base import Request, resolve
 from lightning_distplug.optimizations.checkpoint import Checkpointer, require_known_version
-from lightning_distplug.optimizations.compiler import decide, warn_about
+from lightning_distplug.optimizations.exchange import Exchange
 from lightning_distplug.optimizations.fit import Fit
 from lightning_distplug.optimizations.flags import strategy_flags, trainer_flags
 from lightning_distplug.optimizations.hook import register_hook
+from lightning_distplug.optimizations.optimization import Inapplicable, Request, resolve
+from lightning_distplug.optimizations.plan import decide, warn_about
 
 
 class Planner:
@@ -39,6 +40,12 @@ class Planner:
             rank_zero_info(f"Optimizations:\n{self.plan}")
             warn_about(self.plan)
 
+    def drop(self, name: str, error: Inapplicable) -> None:
+        if self._on_conflict != "drop":
+            raise error
+        self.plan = self.plan.without(name, str(error))
+        rank_zero_warn(f"optimizations: dropped {name}. {error}")
+
 
 class Optimizations(Component):
     """One fit's optimisations."""
@@ -50,14 +57,21 @@ class Optimizations(Component):
         self._checkpointer: Checkpointer | None = None
 
     def start(self, run: ExitStack) -> None:
-        run.callback(self._fit._close)
+        run.callback(self._fit.close)
 
     def setup(self, proceed: Callable[[Trainer], None], trainer: Trainer) -> None:
         if trainer.state.fn == "fit":
             self._require_one_request()
             self._planner.take_in(trainer)
-            self._checkpointer = Checkpointer(self._fit, self._planner.plan.applied)
         proceed(trainer)
+        if trainer.state.fn == "fit":
+            self._checkpointer = Checkpointer(self._fit, self.group, self._planner.plan.applied)
+
+    def teardown(self, proceed: Callable[[], None]) -> None:
+        # Not with the rest in `start`: a checkpoint that is saved on an exception comes after that.
+        if self._fit.reducer is not None:
+            self._fit.reducer.release()
+        proceed()
 
     def _require_one_request(self) -> None:
         """Ranks with different plans would send messages of different sizes, which aborts the process."""
@@ -69,17 +83,24 @@ class Optimizations(Component):
         strategy: Any = self.trainer.strategy
         self._apply("module")
         strategy.model = self._fit.ddp = wrap_without_hook(strategy)
+        self._fit.exchange = Exchange(self.trainer, self._fit.ddp)
         self._apply("gradients")
         register_hook(self._fit, ddp_options(strategy))
 
     def setup_optimizers(self, proceed: Callable[[Trainer], None], trainer: Trainer) -> None:
         proceed(trainer)
         self._apply("optimizer")
+        if self._fit.reducer is not None:
+            for optimizer in trainer.optimizers:
+                self._fit.enter(self._fit.reducer.guarding(optimizer))
 
     def _apply(self, stage: str) -> None:
         for optimization in self._planner.plan.optimizations:
             if optimization.stage == stage:
-                optimization.apply(self._fit)
+                try:
+                    optimization.apply(self._fit)
+                except Inapplicable as error:
+                    self._planner.drop(optimization.name, error)
 
     @contextmanager
     def block_backward_sync(self, proceed: Callable[[], Any]) -> Iterator[None]:
@@ -94,9 +115,9 @@ class Optimizations(Component):
     def optimizer_step(
         self, proceed: Callable[..., Any], optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
     ) -> Any:
-        if self._fit._reducer is None:
+        if self._fit.reducer is None:
             return proceed(optimizer, closure, *args, **kwargs)
-        with self._fit._reducer.step(optimizer, closure) as reducing:
+        with self._fit.reducer.step(optimizer, closure) as reducing:
             return proceed(optimizer, reducing, *args, **kwargs)
 
     def lightning_module_state_dict(self, proceed: Callable[[], dict[str, Any]]) -> dict[str, Any]:

@@ -1,18 +1,23 @@
 """One fit, as the techniques see it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-if TYPE_CHECKING:
-    from lightning_distplug.optimizations.reducer import Reducer
+from lightning_distplug.compat.patches import Patch
+from lightning_distplug.optimizations.exchange import Exchange
+from lightning_distplug.optimizations.reducer import Reducer
+
+_WHILE_REPLACED = "a fit with `lars`, `lamb` or `sharding`"
+_SCHEDULERS = Patch("each scheduler's `optimizer`", _WHILE_REPLACED, "It must steer the optimizer that steps.")
+# These two are lists and dicts that others change meanwhile, so `Fit` undoes them entry by entry.
+Patch("the Trainer's `callbacks`, for optimisations", "a fit", "A technique's own callback comes first.")
+Patch("your optimizer's step hooks", "a fit with optimisations", "A step that goes round the technique is an error.")
 
 
 class Fit:
@@ -22,20 +27,36 @@ class Fit:
         trainer: The Trainer. `trainer.optimizers` is filled from the `"optimizer"` stage on.
         module: The user's module, on its device.
         ddp: Its DDP wrapper, from the `"gradients"` stage until teardown.
+        exchange: The way to the other ranks, from the `"gradients"` stage on.
+        reducer: What takes the place of DDP's all-reduce, if anything does.
     """
 
     ddp: DistributedDataParallel
+    exchange: Exchange
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self.module: LightningModule = trainer.lightning_module
-        self._reducer: Reducer | None = None
-        self._wire_dtype: torch.dtype | None = None
+        self.reducer: Reducer | None = None
         self._undo = ExitStack()
 
     def on_teardown(self, function: Callable[[], object]) -> None:
         """Call `function` when the fit ends or fails. The latest is called first."""
         self._undo.callback(function)
+
+    def enter(self, context: AbstractContextManager[Any]) -> None:
+        """Stay inside `context` until the fit ends or fails."""
+        self._undo.enter_context(context)
+
+    def set_reducer(self, reducer: Reducer) -> None:
+        """Have DDP leave gradients local, and `reducer` exchange them. Call it in the `"gradients"` stage."""
+        if self.reducer is not None:
+            raise ValueError(
+                f"optimizations: {self.reducer.name} and {reducer.name} both exchange gradients, and only one can. "
+                "Remove one, or name the other in its `conflicts`."
+            )
+        self.reducer = reducer
+        self.add_callback(reducer)
 
     def add_callback(self, callback: Callback) -> None:
         """Run `callback` ahead of the user's callbacks, for this fit only."""
@@ -54,8 +75,7 @@ class Fit:
         for config in strategy.lr_scheduler_configs:
             for scheduler in _with_children(config.scheduler, seen=set()):
                 if scheduler.optimizer is old:
-                    scheduler.optimizer = new
-                    self.on_teardown(partial(setattr, scheduler, "optimizer", old))
+                    self.enter(_SCHEDULERS.set(scheduler, "optimizer", new))
                     _StepWatcher(new)
 
         # The user may have kept `old`. A rate set through it must count, and a step taken through it must not.
@@ -64,15 +84,16 @@ class Fit:
 
         def refuse(*_: object) -> None:
             raise RuntimeError(
-                f"optimizations: the {type(old).__name__} from configure_optimizers was replaced by "
-                f"{type(new).__name__}, and then stepped. Step the one from self.optimizers()."
+                f"optimizations: the {type(old).__name__} from configure_optimizers was replaced, and then stepped. "
+                "Step the one from self.optimizers()."
             )
 
         share(new)
         for handle in (new.register_load_state_dict_post_hook(share), old.register_step_pre_hook(refuse)):
             self.on_teardown(handle.remove)
 
-    def _close(self) -> None:
+    def close(self) -> None:
+        """Undo what the techniques changed. The strategy calls this."""
         self._undo.close()
         vars(self).pop("ddp", None)  # a live wrapper keeps its hooks on the parameters
 

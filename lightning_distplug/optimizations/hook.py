@@ -6,6 +6,8 @@ from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.futures import Future
 
+from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.gather import gather_over
 from lightning_distplug.compat.training import DDPOptions
 from lightning_distplug.optimizations.fit import Fit
 
@@ -16,10 +18,12 @@ _CASTS = {
 
 
 def register_hook(fit: Fit, user: DDPOptions) -> None:
-    reducer, wire_dtype, group = fit._reducer, fit._wire_dtype, fit.ddp.process_group
+    reducer, wire_dtype, group = fit.reducer, fit.exchange.wire_dtype, fit.exchange.group
     if reducer is None and wire_dtype is None and user.comm_hook is None:
         return  # DDP's own all-reduce is faster than any hook
     own = user.comm_hook
+    if own is not None and reducer is not None:
+        raise ValueError(f"optimizations: {reducer.name} and ddp_comm_hook both exchange gradients. Remove one.")
     if own is not None and user.comm_wrapper is not None:
         own = user.comm_wrapper(own)
     if own is not None and wire_dtype is not None:
@@ -32,14 +36,23 @@ def register_hook(fit: Fit, user: DDPOptions) -> None:
         gradients = bucket.buffer()
         if reducer is not None and reducer.active and (reducer.takes_sparse or not gradients.is_sparse):
             return _ready(gradients)
-        if wire_dtype is not None and not gradients.is_sparse:
+        if gradients.is_sparse:
+            return _ready(_sparse_mean(gradients, group))
+        if wire_dtype is not None:
             return _CASTS[wire_dtype][0](group, bucket)
         return default_hooks.allreduce_hook(group, bucket)
 
     fit.ddp.register_comm_hook(user.comm_state, exchange)
 
 
+def _sparse_mean(gradient: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """NCCL has no sparse all-reduce, so the entries are gathered."""
+    channel, own = Channel(group), gradient.coalesce()
+    indices, values = gather_over(channel, (own.indices().T, own.values() / channel.size), call="sparse gradients")
+    return torch.sparse_coo_tensor(indices.T, values, gradient.shape, check_invariants=False).coalesce()
+
+
 def _ready(tensor: Tensor) -> Future[Tensor]:
-    future: Future[Tensor] = Future(devices=[tensor.device] if tensor.is_cuda else None)
+    future: Future[Tensor] = Future(devices=None if tensor.is_cpu else [tensor.device])
     future.set_result(tensor)
     return future

@@ -1,4 +1,4 @@
-"""What PowerSGD, DGC and local SGD share: DDP leaves gradients local, and the technique acts once per step.
+"""The base of techniques that exchange gradients themselves: DDP leaves them local, and these act once per step.
 
 A DDP hook is the wrong place for state. It runs at every backward pass, also those that accumulate or that serve
 another optimizer, and its buckets change after the first step.
@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_distplug.optimizations.fit import Fit
+from lightning_distplug.optimizations.exchange import Exchange
 
 ONE_EXCHANGE = dict.fromkeys(
     ("powersgd", "dgc", "localsgd", "ddp_comm_hook", "model_averaging_period"),
@@ -23,41 +23,36 @@ ONE_EXCHANGE = dict.fromkeys(
 
 
 class Reducer(Callback):
-    """Takes over from DDP's all-reduce at `start_step`, counted as `trainer.global_step`."""
+    """Takes over from DDP's all-reduce at `start_step`, counted as `trainer.global_step`.
 
-    kept = ""  # what `rank_state` holds, for the warning when it cannot be restored
+    Subclass it, define `after_backward`, and pass an instance to `Fit.set_reducer`. It gets a callback's hooks too.
+
+    Attributes:
+        kept: What `rank_state` holds, for the warning when it cannot be restored.
+        takes_sparse: Whether sparse gradients stay local too. If not, they are averaged in the backward pass.
+        apart: Names for what differs between the ranks until `before_checkpoint`.
+    """
+
+    kept = "all of it"
     takes_sparse = False
 
-    def __init__(self, name: str, fit: Fit, start_step: int) -> None:
+    def __init__(self, name: str, exchange: Exchange, start_step: int = 0) -> None:
         self.name = name
-        self.fit = fit
+        self.exchange = exchange
+        self.trainer = exchange.trainer
         self.start_step = start_step
-        self.group = fit.ddp.process_group
-        self.world_size = dist.get_world_size(self.group)
-        ignored = fit.ddp.parameters_to_ignore
-        self.names: dict[Tensor, str] = {
-            parameter: name for name, parameter in fit.module.named_parameters() if name not in ignored
-        }
-        self.apart = False  # whether the ranks' weights differ
+        self.apart: set[str] = set()
         self._stepping = False
-
-    def install(self) -> None:
-        self.fit._reducer = self
-        self.fit.add_callback(self)
-        self.fit.on_teardown(self.release)
-
-    def release(self) -> None:
-        """Free the device. The state is kept, because a checkpoint can be saved after the fit."""
-        for tensors in self.rank_state().values():
-            tensors.update({name: tensor.cpu() for name, tensor in tensors.items()})
 
     @property
     def active(self) -> bool:
-        return self.fit.trainer.global_step >= self.start_step
+        return self.trainer.global_step >= self.start_step
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for optimizer in trainer.optimizers:
-            self.fit.on_teardown(optimizer.register_step_pre_hook(self._require_lightning_step).remove)
+    @contextmanager
+    def guarding(self, optimizer: Optimizer) -> Iterator[None]:
+        """Refuse the steps of `optimizer` that do not come through `step`."""
+        with optimizer.register_step_pre_hook(self._require_lightning_step):
+            yield
 
     def _require_lightning_step(self, *_: object) -> None:
         if not self._stepping:
@@ -74,7 +69,8 @@ class Reducer(Callback):
         def closure_then_reduce() -> Any:
             loss = closure()
             if active:
-                with torch.no_grad():
+                # Under manual optimisation the step is taken inside `training_step`, where autocast is on.
+                with torch.no_grad(), torch.autocast(self.trainer.strategy.root_device.type, enabled=False):
                     self.after_backward(optimizer)
             return loss
 
@@ -92,24 +88,27 @@ class Reducer(Callback):
 
     def rank_state(self) -> dict[str, Any]:
         """Return what this rank needs to resume: only what `torch.load(weights_only=True)` takes."""
-        raise NotImplementedError
+        return {}
 
     def load_rank_state(self, state: dict[str, Any]) -> None:
-        raise NotImplementedError
+        """Take what `rank_state` returned on this rank, with its tensors on the CPU."""
+
+    def release(self) -> None:
+        """Free the device at teardown. Keep the state, because a checkpoint can be saved after the fit."""
 
     def gradients(self, optimizer: Optimizer) -> dict[str, Tensor]:
         """Return the dense gradients to exchange. DDP has already made every rank agree on which ones exist."""
         parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
         return {
-            self.names[each]: each.grad
+            self.exchange.names[each]: each.grad
             for each in parameters
-            if each in self.names and each.grad is not None and not each.grad.is_sparse
+            if each in self.exchange.names and each.grad is not None and not each.grad.is_sparse
         }
 
     def spread_overflow(self, gradients: list[Tensor]) -> bool:
         """If a scaled gradient overflowed on any rank, make the loss scaler skip the step on all of them."""
         overflowed = torch.stack([~gradient.isfinite().all() for gradient in gradients]).any().float()
-        dist.all_reduce(overflowed, group=self.group)
+        dist.all_reduce(overflowed, group=self.exchange.group)
         if not overflowed.item():  # the scaler is about to wait for the device anyway
             return False
         for gradient in gradients:
@@ -118,8 +117,12 @@ class Reducer(Callback):
 
     def on_devices(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Move loaded tensors to the parameters they are named after."""
-        devices = {name: parameter.device for parameter, name in self.names.items()}
+        devices = {name: parameter.device for parameter, name in self.exchange.names.items()}
         return {name: tensor.to(devices[name]) for name, tensor in tensors.items() if name in devices}
+
+
+def on_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.cpu() for name, tensor in tensors.items()}
 
 
 def full_precision(tensor: Tensor) -> torch.dtype:

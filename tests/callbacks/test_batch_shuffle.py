@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import lightning.pytorch as pl
 import pytest
@@ -11,7 +12,8 @@ from torch.utils.data import DataLoader
 
 import lightning_distplug as dp
 from tests.evaluation.scoring import loader, make_trainer
-from tests.ranks import run_ranks
+from tests.hardware import only
+from tests.ranks import QUIET, run_ranks
 
 
 class Spy(nn.Module):
@@ -56,19 +58,19 @@ def hooks(model):
 
 
 @pytest.mark.parametrize("strategy", ["distplug", "ddp"])
-def test_modules_see_each_sample_once_and_callers_get_their_own(strategy):
+def test_modules_see_each_sample_once_and_callers_get_their_own(strategy, hardware):
     def fit():
         model = Spying()
         keys = list(model.state_dict())
         shuffle = dp.BatchShuffle(["encoder_k", "towers.b"], seed=0)
-        make_trainer(strategy, callbacks=[shuffle], max_epochs=2, val_check_interval=1).fit(
+        hardware.trainer(strategy, callbacks=[shuffle], max_epochs=2, val_check_interval=1).fit(
             model, loader(45, 8), loader(6)
         )
         assert (list(model.state_dict()), hooks(model)) == (keys, 0)
         assert all(set(share) & set(model.encoder_k.seen[0]) for share in dp.gather([model.own[0]]))
         return model.encoder_k.seen + model.towers["b"].seen
 
-    calls = [tuple(number for share in call for number in share) for call in zip(*run_ranks(3, fit), strict=True)]
+    calls = [tuple(number for share in call for number in share) for call in zip(*hardware.run(3, fit), strict=True)]
     assert len(calls) == len(set(calls)) == 12
     assert sorted(calls[0] + calls[1]) == list(range(45))
 
@@ -122,20 +124,20 @@ class Convolving(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.5)
 
 
-def fit_convolving(splits, recompute=False):
+def fit_convolving(splits, recompute=False, trainer=make_trainer):
     model = Convolving(recompute)
     batches = torch.rand(3, 16, 1, 3, 3, dtype=torch.float64)
     if dist.is_initialized():
         batches = batches.chunk(dist.get_world_size(), 1)[dist.get_rank()]
     callbacks = [dp.BatchShuffle("encoder", splits=splits, seed=0)]
-    make_trainer(callbacks=callbacks, max_epochs=1, use_distributed_sampler=False).fit(model, DataLoader(batches, None))
+    trainer(callbacks=callbacks, max_epochs=1, use_distributed_sampler=False).fit(model, DataLoader(batches, None))
     return torch.stack(model.keys), model.state_dict()
 
 
 @pytest.mark.parametrize("world_size", [2, 4])
-def test_one_device_with_splits_equals_ranks(world_size):
+def test_one_device_with_splits_equals_ranks(world_size, hardware):
     keys, state = fit_convolving(4)
-    results = run_ranks(world_size, fit_convolving, 4 // world_size)
+    results = hardware.run(world_size, fit_convolving, 4 // world_size, trainer=hardware.trainer)
     torch.testing.assert_close(torch.cat([each for each, _ in results], 1), keys)
     torch.testing.assert_close(results[0][1], state)
     assert not torch.allclose(fit_convolving(2)[0], keys)
@@ -194,9 +196,117 @@ def test_a_module_made_in_setup_is_found_and_a_crash_leaves_no_hook():
             self.late = copy.deepcopy(self.encoder_k)
 
         def training_step(self, batch):
-            raise KeyError(hooks(self.late))
+            raise ValueError(hooks(self.late))
+
+    class FailingToo(pl.Callback):
+        def on_exception(self, trainer, pl_module, exception):
+            raise KeyError(*exception.args)  # Lightning then skips the later callbacks, and all teardown
 
     model = Late()
     with pytest.raises(KeyError, match="4"):
-        fit_once(model, "late", splits=2)
+        make_trainer(callbacks=[FailingToo(), dp.BatchShuffle("late", splits=2)], max_steps=1).fit(model, loader(8))
     assert hooks(model) == 0
+
+
+def test_one_device_inside_a_larger_job_keeps_to_itself():
+    def fit():
+        model = Convolving()
+        trainer = pl.Trainer(
+            accelerator="cpu", callbacks=[dp.BatchShuffle("encoder", 4, seed=0)], max_epochs=1, **QUIET
+        )
+        trainer.fit(model, DataLoader(torch.rand(3, 16, 1, 3, 3, dtype=torch.float64), None))
+        return torch.stack(model.keys), model.state_dict()
+
+    torch.testing.assert_close(run_ranks(2, lambda: fit() if dist.get_rank() else None)[1], fit_convolving(4))
+
+
+@only("sim")
+def test_a_step_makes_no_more_host_syncs_than_under_stock_ddp(hardware):
+    class Counter(pl.Callback):
+        def __init__(self):
+            self.totals = []
+
+        def on_train_batch_end(self, *_):
+            self.totals.append(hardware.totals())
+
+    def last_steps(strategy, *callbacks):
+        model, counter = Convolving(), Counter()
+        model.encoder[4].momentum = 0.1  # without one, BatchNorm reads its count on the host
+        trainer = hardware.trainer(strategy, callbacks=[*callbacks, counter], max_steps=5)
+        trainer.fit(model, DataLoader(torch.rand(128, 1, 3, 3, dtype=torch.float64), 8))
+        before, after = counter.totals[2], counter.totals[4]
+        return after.host_syncs - before.host_syncs, {call.op for call in after.calls[len(before.calls) :]}
+
+    def check():
+        stock, _ = last_steps("ddp")
+        for strategy, splits in [("ddp", 1), ("distplug", 1), ("distplug", 2)]:
+            syncs, ops = last_steps(strategy, dp.BatchShuffle("encoder", splits))
+            assert "all_to_all" in ops
+            assert syncs <= stock, (strategy, splits)
+
+    hardware.run(2, check)
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.backbone = Convolving().encoder
+        self.backbone[4].momentum = 0.1
+
+    def forward(self, images):
+        return self.backbone(images)
+
+
+def test_a_compiled_encoder_gives_the_plain_ones_outputs():
+    class Twins(Convolving):
+        """The twin runs first, so that its graph is there to be taken for the shuffled encoder's."""
+
+        def __init__(self, wrap):
+            super().__init__()
+            self.twin, self.encoder = wrap(Encoder()), wrap(Encoder())
+
+        def training_step(self, images):
+            return self.twin(images).square().mean() + super().training_step(images)
+
+    def keys(wrap, name, splits):
+        torch.compiler.reset()
+        model, callbacks = Twins(wrap), [dp.BatchShuffle(name, splits, seed=0)]
+        make_trainer(callbacks=callbacks, max_epochs=1).fit(model, DataLoader(torch.rand(32, 1, 3, 3).double(), 8))
+        assert hooks(model) == 0
+        return torch.stack(model.keys)
+
+    def in_place(module):
+        module.compile(backend="eager")
+        return module
+
+    def check():
+        for name, splits in [("encoder", 1), ("encoder", 2), ("encoder.backbone", 1)]:
+            expected = keys(lambda module: module, name, splits)
+            for wrap in (partial(torch.compile, backend="eager"), in_place):
+                torch.testing.assert_close(keys(wrap, name, splits), expected, msg=f"{name} {splits} {wrap}")
+
+    run_ranks(2, check)
+
+
+def test_a_multi_crop_wrapper_is_told_to_name_its_backbone():
+    class MultiCrop(Encoder):
+        def forward(self, crops):
+            return self.backbone(torch.cat(crops))
+
+    class Cropping(Convolving):
+        def training_step(self, images):
+            return self.encoder([images, images.flip(-1)]).exp().mean()
+
+    def fit(name):
+        model = Cropping()
+        model.encoder = MultiCrop()
+        trainer = make_trainer(callbacks=[dp.BatchShuffle(name)], max_steps=1)
+        trainer.fit(model, DataLoader(torch.rand(8, 1, 3, 3).double(), 4))
+        return trainer.global_step
+
+    def check():
+        with pytest.raises(dp.CollectiveError, match=r"several crops, name the backbone .* 'encoder\.backbone'"):
+            fit("encoder")
+        assert fit("encoder.backbone") == 1
+
+    run_ranks(2, check)

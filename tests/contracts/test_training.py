@@ -4,6 +4,7 @@ import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
@@ -46,7 +47,7 @@ def test_wrapping_takes_the_users_arguments_and_leaves_the_hook_free():
     run_ranks(1, work)
 
 
-def test_one_buffer_broadcast_is_skipped_and_the_store_is_shared():
+def test_one_buffer_broadcast_is_skipped():
     def work():
         layer = torch.nn.Linear(1, 1)
         layer.register_buffer("owner", torch.zeros(()))
@@ -56,11 +57,44 @@ def test_one_buffer_broadcast_is_skipped_and_the_store_is_shared():
         for _ in range(2):
             ddp(torch.ones(1)).backward()
             seen.append(layer.owner.item())
-        return seen, training.default_store().add("contract", 1)
+        return seen
 
-    (_, first), (seen, second) = run_ranks(2, work)
-    assert seen == [1, 0]
-    assert {first, second} == {1, 2}
+    assert run_ranks(2, work)[1] == [1, 0]
+
+
+def test_an_optimizers_hooks_are_copied():
+    source, target = (torch.optim.SGD([torch.zeros(1)]) for _ in range(2))
+    calls = []
+    source.register_step_pre_hook(lambda *_: calls.append("step"))
+    source.register_state_dict_post_hook(lambda *_: calls.append("state"))
+    training.copy_optimizer_hooks(source, target)
+    source.register_step_pre_hook(lambda *_: calls.append("later"))
+    target.step()
+    target.state_dict()
+    assert calls == ["step", "state"]
+
+
+def test_changes_in_place_are_counted():
+    tensor = torch.zeros(2)
+    before = training.in_place_count(tensor)
+    tensor.relu()
+    assert training.in_place_count(tensor) == before
+    tensor[:1].relu_()
+    assert training.in_place_count(tensor) > before
+
+
+def test_inductor_knows_our_options():
+    known = torch._inductor.list_options()
+    assert training.inductor_options(None) == {"fallback_random": True}
+    assert {"max_autotune", "fallback_random"} <= set(training.inductor_options("max-autotune")) <= set(known)
+
+
+def test_batch_norms_and_names_are_found_inside_a_compiled_module():
+    inner = nn.Sequential(nn.BatchNorm2d(1), nn.InstanceNorm1d(1), nn.SyncBatchNorm(1), nn.LazyBatchNorm1d())
+    assert list(training.batch_norms(inner)) == ["0", "2", "3"]
+    root = nn.ModuleDict({"encoder": torch.compile(inner, backend="eager")})
+    found = training.submodules_as_written(root)
+    assert (found["encoder"], found["encoder.2"]) == (root["encoder"], inner[2])
 
 
 def test_a_checkpoint_goes_through_the_strategy_in_this_order():

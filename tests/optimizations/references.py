@@ -90,7 +90,8 @@ def dgc(ranks, steps, sparsity, start, warmup, nesterov=False, clip=None, lr=0.0
     return weights(model)
 
 
-def localsgd(ranks, steps, start, average_after, optimizer=sgd):
+def localsgd(ranks, steps, start, average_after, optimizer=sgd, history=None):
+    """`history` gets the mean of the ranks' weights after each step."""
     models = [Model() for _ in range(ranks)]
     optimizers = [optimizer(model.parameters()) for model in models]
     for step in range(steps):
@@ -99,8 +100,10 @@ def localsgd(ranks, steps, start, average_after, optimizer=sgd):
             for name, weight in model.named_parameters():
                 weight.grad = mean(each[name] for each in local) if step < start else local[rank][name]
             optimizers[rank].step()
+        averaged = {name: mean(model.state_dict()[name] for model in models) for name in models[0].state_dict()}
+        if history is not None:
+            history.append(averaged)
         if step + 1 in average_after:
-            averaged = {name: mean(model.state_dict()[name] for model in models) for name in models[0].state_dict()}
             for model in models:
                 model.load_state_dict(averaged)
     return weights(models[0])
@@ -121,6 +124,16 @@ def lars(eta, adapt_1d=True, m=0.9, beta=0.01):
         local_rate = eta * w.norm() / (g.norm() + beta * w.norm()) if adapt_1d or w.dim() > 1 else 1
         state["v"] = m * state.get("v", 0) + rate * local_rate * (g + beta * w)
         return state["v"]
+
+    return rule
+
+
+def moco_v3_lars(eta, m=0.9, beta=0.01):
+    def rule(step, rate, w, g, state):
+        if w.dim() > 1:
+            g = eta * w.norm() / (g + beta * w).norm() * (g + beta * w)
+        state["v"] = m * state.get("v", 0) + g
+        return rate * state["v"]
 
     return rule
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_distplug import DistPlugStrategy
-from tests.ranks import QUIET
+from tests.hardware import Hardware
 
 BATCHES = 6  # to an epoch
 
@@ -75,12 +75,12 @@ class Model(pl.LightningModule):
         return self.make_optimizer(self.parameters())
 
 
-def trainer_for(optimizations=(), strategy=None, **flags):
-    """`strategy` is a dict of further arguments, or a strategy to use instead of ours."""
+def trainer_for(optimizations=(), strategy=None, on=None, **flags):
+    """`strategy` is a dict of further arguments, or a strategy to use instead of ours. `on` is a `hardware`."""
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     if not isinstance(strategy, pl.strategies.Strategy):
         strategy = DistPlugStrategy(optimizations=optimizations, **(strategy or {}))
-    defaults = {**QUIET, "max_epochs": 1, "accelerator": "cpu", "devices": dist.get_world_size()}
+    defaults = {**(on or Hardware()).trainer_args(), "max_epochs": 1}
     return pl.Trainer(strategy=strategy, **{**defaults, "num_sanity_val_steps": 0, **flags})
 
 

@@ -1,4 +1,6 @@
 import shutil
+import time
+from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
@@ -6,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_distplug.optimizations import DGC, Compile, LocalSGD, PowerSGD, checkpoint
+from tests.hardware import only
 from tests.optimizations.support import (
     Model,
     adamw,
@@ -42,19 +45,19 @@ def scheduled(make):
     return configure
 
 
-def save_after_fit(model, plan, path="saved.ckpt"):
-    trainer = trainer_for(plan)
+def save_after_fit(model, plan, path="saved.ckpt", on=None):
+    trainer = trainer_for(plan, on=on)
     trainer.fit(model)
     trainer.save_checkpoint(path)
 
 
-def resume_warnings(model, plan, path="saved.ckpt"):
+def resume_warnings(model, plan, path="saved.ckpt", on=None):
     with caught_warnings() as texts:
-        fit(model, plan, ckpt_path=path, max_epochs=2)
+        fit(model, plan, ckpt_path=path, on=on, max_epochs=2)
     return " ".join(text for text in texts if text.startswith(("Resuming from", "powersgd")))
 
 
-def test_resuming_equals_the_uninterrupted_run():
+def test_resuming_equals_the_uninterrupted_run(hardware):
     def work():
         for plan in PLANS:
 
@@ -62,15 +65,15 @@ def test_resuming_equals_the_uninterrupted_run():
                 return Model(blocks, scheduled(optimizer_for(plan)))
 
             saver = pl.callbacks.ModelCheckpoint(".", "{epoch}", save_top_k=-1, enable_version_counter=False)
-            expected = fit(build(), plan, max_epochs=2, callbacks=[saver], enable_checkpointing=True)
-            save_after_fit(build(), plan)
+            expected = fit(build(), plan, on=hardware, max_epochs=2, callbacks=[saver], enable_checkpointing=True)
+            save_after_fit(build(), plan, on=hardware)
             for path in ("epoch=0.ckpt", "saved.ckpt"):
                 build().load_state_dict(torch.load(path, weights_only=True)["state_dict"])
                 model = build()
-                assert resume_warnings(model, plan, path) == ""
+                assert resume_warnings(model, plan, path, hardware) == ""
                 assert_same(weights(model), expected, 0)
 
-    run_ranks(2, work, deadline=180)
+    hardware.run(2, work, deadline=240)
 
 
 def test_resuming_inside_an_epoch():
@@ -168,18 +171,18 @@ class Failing(Model):
         return self.loss(self.global_rank, self.global_step)
 
 
-def test_when_all_ranks_fail_the_checkpoint_is_complete():
+def test_when_all_ranks_fail_the_checkpoint_is_complete(hardware):
     def work():
         for plan in ([PowerSGD(rank=1), "sharding"], [LocalSGD(period=100)]):
             saver = pl.callbacks.OnExceptionCheckpoint(plan[0].name, "failed")
             with pytest.raises(ZeroDivisionError):
-                fit(Failing(), plan, callbacks=[saver], enable_checkpointing=True)
-            saved = torch.load(f"{plan[0].name}/failed.ckpt")
-            assert_same(saved["state_dict"], fit(Model(), plan, max_steps=3), 0)
+                fit(Failing(), plan, on=hardware, callbacks=[saver], enable_checkpointing=True)
+            saved = torch.load(f"{plan[0].name}/failed.ckpt", "cpu")
+            assert_same(saved["state_dict"], fit(Model(), plan, on=hardware, max_steps=3), 0)
             assert len(saved["optimizer_states"][0]["state"]) == 6
             assert len(saved[checkpoint.KEY]["reducer"]["ranks"]) == 2
 
-    run_ranks(2, work)
+    hardware.run(2, work)
 
 
 @pytest.mark.parametrize("plan", ["powersgd,sharding", "localsgd"])
@@ -192,14 +195,16 @@ def test_a_rank_that_fails_alone_writes_its_checkpoint_without_the_others(plan, 
         def on_train_batch_end(self, *_):
             super().on_train_batch_end()
             if self.global_step == 3:
-                dist.barrier()  # the one that ends Lightning's save_checkpoint
+                while not Path("failed.ckpt").exists():
+                    time.sleep(0.05)
                 shutil.copy("failed.ckpt", tmp_path)
                 raise ZeroDivisionError
 
     class SaveOnRankZero(pl.Callback):
         def on_exception(self, trainer, *_):
             if trainer.is_global_zero:
-                trainer.save_checkpoint("failed.ckpt")
+                trainer.save_checkpoint("writing.ckpt")
+                Path("writing.ckpt").rename("failed.ckpt")
 
     def work():
         checkpoint.PATIENCE = 0.2
@@ -227,3 +232,29 @@ def test_saving_after_the_group_is_gone_says_what_is_missing():
         assert not trainer.is_global_zero or torch.load("saved.ckpt")[checkpoint.KEY]["shards_missing"]
 
     run_ranks(2, work)
+
+
+@only("sim")
+def test_what_ranks_hold_apart_is_saved_without_the_device(hardware):
+    def work():
+        for plan in ("powersgd,sharding", "dgc", "localsgd"):
+            trainer = trainer_for(plan, on=hardware)
+            trainer.fit(Model())
+            with hardware.costs() as costs:
+                trainer.save_checkpoint("saved.ckpt")
+            assert {call.op for call in costs.calls} <= {"barrier"}
+            assert costs.allocated_bytes < 100
+            assert len(torch.load("saved.ckpt")[checkpoint.KEY]["reducer"]["ranks"]) == 2
+
+    hardware.run(2, work)
+
+
+def test_optimizer_state_loads_outside_a_fit():
+    def work():
+        model, trainer = Model(), trainer_for("powersgd")
+        trainer.strategy.optimizers = [sgd(model.parameters())]
+        state = torch.optim.SGD(model.parameters(), lr=0.25).state_dict()
+        trainer.strategy.load_optimizer_state_dict({"optimizer_states": [state]})
+        assert trainer.optimizers[0].param_groups[0]["lr"] == 0.25
+
+    run_ranks(1, work)

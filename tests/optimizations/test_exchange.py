@@ -1,5 +1,7 @@
 """The hook and the techniques that replace the all-reduce, in the set-ups where torch's own go wrong."""
 
+from unittest import mock
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -8,7 +10,8 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
-from lightning_distplug.optimizations import DGC, LocalSGD, PowerSGD
+from lightning_distplug.optimizations import DGC, LocalSGD, Optimization, PowerSGD, Reducer
+from tests.hardware import only
 from tests.optimizations import references
 from tests.optimizations.support import (
     BATCHES,
@@ -116,20 +119,85 @@ def test_convolutions_in_channels_last_and_half_precision_weights():
     run_ranks(2, work)
 
 
-def test_sparse_gradients_are_averaged_or_refused():
+@only("cpu", "cuda")  # the simulated device has no sparse tensors
+def test_sparse_gradients_are_averaged_with_dense_messages_or_refused(hardware):
     class Lookup(Model):
         def loss(self, rank, number):
-            return self.net(torch.tensor([rank, number])).square().mean()
+            return self.net(torch.tensor([rank, number, *[7] * rank], device=self.device)).square().mean()
 
     def build():
         return Lookup(lambda: nn.Embedding(20, 20, sparse=True), lambda p: torch.optim.SGD(p, lr=0.1))
 
+    def as_on_nccl(tensor, *args, real=dist.all_reduce, **kwargs):
+        assert not tensor.is_sparse
+        return real(tensor, *args, **kwargs)
+
     def work():
-        for options in (PowerSGD(), "fp16_allreduce", LocalSGD(period=1)):
-            assert_same(fit(build(), [options]), stock_fit(build()))
+        for options in (PowerSGD(), "fp16_allreduce", LocalSGD(period=1), LocalSGD(period=1, start_step=3)):
+            with mock.patch.object(dist, "all_reduce", as_on_nccl):
+                assert_same(fit(build(), [options], on=hardware), expected)
         for name in ("dgc", "lars"):
             with pytest.raises(TypeError, match="sparse=False"):
-                fit(build(), name)
+                fit(build(), [name, "fp16_allreduce"], on=hardware)
+
+    expected = run_ranks(2, lambda: stock_fit(build()))[0]
+    hardware.run(2, work)
+
+
+def test_a_users_reducer_takes_the_place_of_the_all_reduce(hardware):
+    def work():
+        class Signs(Reducer):
+            steps = 0
+
+            def after_backward(self, optimizer):
+                self.exchange.average([each.sign_() for each in self.gradients(optimizer).values()])
+                self.steps += 1
+
+            def rank_state(self):
+                return {"steps": self.steps}
+
+            def load_rank_state(self, state):
+                self.steps = state["steps"]
+
+        class SignSGD(Optimization):
+            name, stage = "signsgd", "gradients"
+
+            def apply(self, fit):
+                made.append(Signs(self.name, fit.exchange, start_step=2))
+                fit.set_reducer(made[-1])
+
+        def combine(step, name, weight, local):
+            return references.mean(each.sign() if step >= 2 else each for each in local)
+
+        made, trainer = [], trainer_for("signsgd", on=hardware)
+        trainer.fit(Model())
+        trainer.save_checkpoint("saved.ckpt")
+        end = fit(Model(), "signsgd", on=hardware, ckpt_path="saved.ckpt", max_epochs=2)
+        assert_same(end, references.train(2, 12, combine))
+        assert made[-1].steps == 10
+        with pytest.raises(ValueError, match="powersgd and signsgd both exchange gradients"):
+            fit(Model(), "signsgd,powersgd", on=hardware)
+        with pytest.raises(ValueError, match="signsgd and ddp_comm_hook both exchange gradients"):
+            fit(Model(), "signsgd", {"ddp_comm_hook": default_hooks.allreduce_hook}, on=hardware)
+
+    hardware.run(2, work)
+
+
+def test_manual_optimization_with_mixed_precision_equals_automatic():
+    class Manual(Model):
+        def training_step(self, batch, batch_idx):
+            self.optimizers().zero_grad()
+            loss = super().training_step(batch, batch_idx)
+            with torch.autocast("cpu", enabled=False):
+                self.manual_backward(loss)
+            self.optimizers().step()
+
+    def work():
+        for options in (*REDUCERS, "lars", "sharding"):
+            model = Manual(dtype=torch.float32)
+            model.automatic_optimization = False
+            expected = fit(Model(dtype=torch.float32), [options], precision="bf16-mixed")
+            assert_same(fit(model, [options], precision="bf16-mixed"), expected, 0)
 
     run_ranks(2, work)
 
@@ -153,8 +221,8 @@ def test_powersgd_recovers_from_a_zero_gradient():
 class Scaled(MixedPrecision):
     """Loss scaling with no autocast, so that a run can be compared exactly with an unscaled one."""
 
-    def __init__(self):
-        super().__init__("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1024, growth_interval=2))
+    def __init__(self, device="cpu"):
+        super().__init__("16-mixed", device, torch.amp.GradScaler(device, init_scale=1024, growth_interval=2))
 
     def autocast_context_manager(self):
         return torch.autocast("cpu", enabled=False)
@@ -181,6 +249,74 @@ def test_an_overflow_on_one_rank_skips_one_step_and_leaves_the_residuals_clean()
             fit(Model(optimizer=lambda p: torch.optim.SGD(p, fused=True)), "dgc", plugins=[Scaled()])
 
     run_ranks(2, work)
+
+
+def test_float16_keeps_what_loss_scaling_has_saved(hardware):
+    class Sloped(Model):
+        def loss(self, rank, number):
+            return self.slope * sum(each.sum() for each in self.parameters())
+
+    def work():
+        for slope in (4e-8, 1e5):
+            for options in (PowerSGD(rank=1), DGC(0.9), LocalSGD(period=1)):
+                rate = 1 if slope < 1 else 1 / slope
+                model = Sloped(lambda: nn.Linear(12, 12), lambda p, rate=rate: torch.optim.SGD(p, rate), torch.float32)
+                model.slope = slope
+                for each in model.parameters():
+                    nn.init.zeros_(each)
+                plugins = [Scaled(hardware.device.type)]
+                end = fit(model, [options, "fp16_allreduce"], on=hardware, plugins=plugins, max_steps=2)
+                for key in ["net.bias"] if options.name == "dgc" else end:  # DGC holds most of a matrix back
+                    assert_same(end[key] / (slope * rate), torch.full_like(end[key], -2), 2e-3)
+
+    hardware.run(2, work)
+
+
+@pytest.mark.skipif(not hasattr(pl.callbacks, "WeightAveraging"), reason="this Lightning has no WeightAveraging")
+def test_localsgd_gives_all_ranks_one_running_average(hardware):
+    class Validated(Model):
+        def val_dataloader(self):
+            return [0]
+
+        def validation_step(self, batch, batch_idx):
+            self.validated.append({key: value.cpu().clone() for key, value in self.state_dict().items()})
+
+    def work():
+        history = []
+        references.localsgd(2, 6, 0, {3, 4, 5, 6}, history=history)
+
+        def mean_of(steps):
+            return {key: references.mean(each[key] for each in history[:steps]) for key in history[0]}
+
+        model = Validated()
+        model.validated = []
+        saver = pl.callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=5, save_on_train_epoch_end=False)
+        flags = {"callbacks": [pl.callbacks.WeightAveraging(), saver], "enable_checkpointing": True}
+        end = fit(model, [LocalSGD(period=3)], {"exact_eval": False}, on=hardware, val_check_interval=4, **flags)
+        assert_same(model.validated, [mean_of(4)])
+        assert_same(torch.load("step=5.ckpt", "cpu")["state_dict"], mean_of(5))
+        assert_same(end, mean_of(6))
+
+        return fit(
+            Model(blocks), [LocalSGD(3), "bf16_allreduce"], on=hardware, callbacks=[pl.callbacks.WeightAveraging()]
+        )
+
+    assert_same(*hardware.run(2, work), 0)
+
+
+def test_localsgd_with_stochastic_weight_averaging():
+    def swa(model, plan):
+        averaging = pl.callbacks.StochasticWeightAveraging(0.05, swa_epoch_start=2, annealing_epochs=1)
+        return fit(model, plan, max_epochs=3, callbacks=[averaging])
+
+    def work():
+        history = []
+        references.localsgd(2, 12, 0, {4, 6, 8, 12}, history=history)
+        expected = {key: (history[5][key] + history[11][key]) / 2 for key in history[0]}
+        assert_same(swa(Model(), [LocalSGD(4)]), expected)
+        return swa(Model(blocks), [LocalSGD(4)])
+
+    assert_same(*run_ranks(2, work), 0)
 
 
 def test_localsgd_averages_before_validation_and_a_checkpoint_and_after_an_early_end():

@@ -3,15 +3,17 @@
 import copy
 import inspect
 import pickle
+from dataclasses import dataclass
 
 import lightning.pytorch as pl
 import pytest
 import torch
 from torch import nn
 
+from lightning_distplug.compat.patches import patched
 from lightning_distplug.optimizations import Compile, Recompute
-from lightning_distplug.optimizations.recompute import _choose, _segments
-from lightning_distplug.optimizations.submodules import select
+from lightning_distplug.optimizations.techniques.recompute import _choose, _segments
+from lightning_distplug.optimizations.techniques.submodules import select
 from tests.optimizations.support import (
     BATCHES,
     Block,
@@ -58,15 +60,17 @@ class Repeats(nn.Module):
     [["recompute"], ["sharding"], ["recompute", Compile(backend="aot_eager"), "sharding"]],
     ids=["recompute", "sharding", "all"],
 )
-def test_stock_weights_and_buffers_also_with_accumulation_and_a_static_graph(optimizations):
+def test_stock_weights_and_buffers_also_with_accumulation_and_a_static_graph(optimizations, hardware):
     def work():
         for flags in ({}, {"accumulate_grad_batches": 4}):
-            expected = stock_fit(Model(noisy, adamw), max_epochs=2, **flags)
+            expected = stock_fit(Model(noisy, adamw), on=hardware, max_epochs=2, **flags)
             for static in (False, True):
-                actual = fit(Model(noisy, adamw), optimizations, {"static_graph": static}, max_epochs=2, **flags)
+                actual = fit(
+                    Model(noisy, adamw), optimizations, {"static_graph": static}, on=hardware, max_epochs=2, **flags
+                )
                 assert_same(actual, expected, 1e-8)
 
-    run_ranks(2, work)
+    hardware.run(2, work)
 
 
 def test_recompute_runs_layers_again_and_changes_nothing():
@@ -97,6 +101,28 @@ def test_recompute_with_keywords_a_retained_graph_and_a_mode_that_changes_before
             return loss * (1 + slope.norm())
 
     run_ranks(1, lambda: assert_same(fit(Awkward(noisy), [Recompute([Block])]), stock_fit(Awkward(noisy))))
+
+
+def test_recompute_repeats_the_devices_dropout_when_inputs_are_inside_an_object(hardware):
+    @dataclass
+    class Graph:
+        nodes: torch.Tensor
+
+    class OnGraph(Block):
+        def forward(self, graph):
+            return super().forward(graph.nodes)
+
+    class Wrapping(Model):
+        def loss(self, rank, number):
+            nodes = self.net[0](batch_for(rank, number)[0].to(self.device))
+            return self.net[1](Graph(nodes)).square().mean()
+
+    def build():
+        return Wrapping(lambda: nn.ModuleList([nn.Linear(12, 24), OnGraph(dropout=0.5)]))
+
+    hardware.run(
+        1, lambda: assert_same(fit(build(), [Recompute("net.1")], on=hardware), stock_fit(build(), on=hardware))
+    )
 
 
 def test_recompute_stores_under_half_of_the_activations():
@@ -190,7 +216,11 @@ def test_names_keys_and_copies_during_a_fit_and_nothing_left_after_it():
                     inputs = batch_for(0, 0)[0]
                     assert_same(twin(inputs), bare.net(inputs))
             if trainer.global_step == 3 * BATCHES:
+                assert "forward" in patched()
                 raise ZeroDivisionError
+
+        def on_exception(self, *_):
+            raise KeyError  # Lightning then skips all teardown
 
     class Tested(Model):
         def test_step(self, batch, batch_idx):
@@ -210,8 +240,10 @@ def test_names_keys_and_copies_during_a_fit_and_nothing_left_after_it():
             stock_trainer.fit(stock)
         assert_same(dict(model.named_parameters()), dict(stock.named_parameters()))
         trainer.fit_loop.max_epochs = 3
-        with pytest.raises(ZeroDivisionError):
+        with pytest.raises(KeyError) as raised:
             trainer.fit(model)
+        assert isinstance(raised.value.__context__, ZeroDivisionError)
+        assert patched() == []
         assert not any("forward" in vars(each) for each in model.net.modules())
         assert trainer.callbacks == callbacks
         assert pickle.loads(pickle.dumps(model.net)).state_dict().keys() == model.net.state_dict().keys()

@@ -9,6 +9,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import lr_scheduler
 
 from lightning_distplug.optimizations import DGC, LARS, LocalSGD, PowerSGD
+from tests.optimizations import references
 from tests.optimizations.support import (
     Model,
     adamw,
@@ -150,6 +151,7 @@ def test_the_wrong_optimizer_is_a_clear_error():
             ("lars", Model(optimizer=adamw), "lars builds on torch.optim.SGD, but configure_optimizers returned AdamW"),
             ("lars", Model(optimizer=OwnStep), "returned OwnStep"),
             ("lamb", Model(), "lamb builds on torch.optim.Adam or torch.optim.AdamW, but .* returned SGD"),
+            ("lars,lamb", Model(), "lamb builds on .* returned SGD"),
             ("dgc", Model(optimizer=adamw), "dgc conflicts with AdamW"),
             ("dgc,sharding", Model(optimizer=torch.optim.Adam), "dgc conflicts with Adam"),
             ("sharding", Model(optimizer=torch.optim.LBFGS), "LBFGS needs all parameters"),
@@ -216,6 +218,58 @@ def test_several_optimizers():
                 fit(Pair(wrapped=False), name, unused)
 
     run_ranks(2, work)
+
+
+def test_lars_and_lamb_take_an_optimizer_each():
+    class Probed(Model):
+        """A backbone under SGD, and under AdamW a second network with the same start and task."""
+
+        def __init__(self):
+            super().__init__()
+            self.probe, self.automatic_optimization = Model().net, False
+
+        def configure_optimizers(self):
+            return sgd(self.net.parameters()), adamw(self.probe.parameters())
+
+        def training_step(self, batch, batch_idx):
+            inputs, targets = batch_for(self.global_rank, batch_idx)
+            self.zero_grad()
+            self.manual_backward(sum(nn.functional.mse_loss(net(inputs), targets) for net in (self.net, self.probe)))
+            for optimizer in self.optimizers():
+                optimizer.step()
+
+    def work():
+        backbone = references.layerwise(2, [0.05] * 6, references.lars(0.001))
+        probe = references.layerwise(2, [0.01] * 6, references.lamb(0.1))
+        for plan in (["lars", "lamb"], ["lamb", "sharding", "lars"]):
+            with caught_warnings() as texts:
+                end = fit(Probed(), plan)
+            assert_same(end, backbone | {key.replace("net", "probe"): value for key, value in probe.items()})
+            assert not [text for text in texts if "unchanged" in text]
+
+        model, trainer = Model(), trainer_for(["lars", "lamb"], {"on_conflict": "drop"})
+        with caught_warnings() as texts:
+            trainer.fit(model)
+        assert_same(weights(model), backbone)
+        assert (trainer.strategy.plan.applied, list(trainer.strategy.plan.dropped)) == (["lars"], ["lamb"])
+        return any("dropped lamb" in text for text in texts)
+
+    assert run_ranks(2, work) == [True, False]
+
+
+def test_sharding_keeps_the_rate_monitors_keys():
+    def keys(model, plan):
+        monitor, unused = pl.callbacks.LearningRateMonitor("step"), {"find_unused_parameters": True}
+        fit(model, plan, unused, max_steps=1, callbacks=[monitor], logger=pl.loggers.CSVLogger("."))
+        return list(monitor.lrs)
+
+    def work():
+        assert keys(Grouped(), "sharding") == ["lr-SGD/pg1", "lr-SGD/pg2"]
+        assert keys(Pair(sgd, adamw), "sharding") == ["lr-SGD", "lr-AdamW"]
+        assert keys(Pair(), "sharding") == keys(Pair(), []) == ["lr-SGD", "lr-SGD-1"]
+        assert keys(Model(), "lars,sharding") == keys(Model(), "lars")
+
+    run_ranks(1, work)
 
 
 def test_a_plateau_scheduler_and_the_rate_monitor_see_the_new_optimizer():

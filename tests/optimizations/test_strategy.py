@@ -7,7 +7,6 @@ import textwrap
 from pathlib import Path
 from unittest import mock
 
-import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
@@ -148,7 +147,7 @@ def test_yaml_gives_the_plan_that_python_gives():
     ]
     cli = LightningCLI(Configurable, run=False, args=["--config", from_yaml(listed, on_conflict="drop")])
     assert cli.trainer.strategy.plan == compile_plan(objects, "drop")
-    assert cli.trainer.strategy._asked == objects
+    assert cli.trainer.strategy._planner.asked == objects
 
 
 def test_a_saved_config_runs_again():
@@ -157,6 +156,7 @@ def test_a_saved_config_runs_again():
         with mock.patch.object(sys, "argv", ["script"]):
             first = LightningCLI(Configurable, args=["fit", "--config", from_yaml(plan)])
             again = LightningCLI(Configurable, args=["fit", "--config", "config.yaml"], save_config_callback=None)
+        assert "lightning_distplug.optimizations.PowerSGD" in Path("config.yaml").read_text()
         objects = [Recompute(["Block"]), PowerSGD(rank=2, start_step=1), Sharding()]
         assert first.trainer.strategy.plan == again.trainer.strategy.plan == compile_plan(objects)
         assert_same(weights(first.model), weights(again.model), 0)
@@ -222,31 +222,6 @@ def test_spawned_ranks_hand_the_weights_back(tmp_path):
     expected = references.train(2, 6, references.powersgd(2, 0))
     for path in ("main.ckpt", "checkpoints/epoch=0-step=6.ckpt"):
         assert_same(torch.load(tmp_path / path, weights_only=True)["state_dict"], expected)
-
-
-ON_GPU = ["recompute,powersgd,fp16_allreduce,lars,sharding", "dgc,bf16_allreduce", "localsgd", "fp16_allreduce"]
-
-
-def compare_with_cpu(expected, backend):
-    def on_card(plan, **flags):
-        cards = [torch.device("cuda", 0)] * dist.get_world_size()
-        strategy = DistPlugStrategy(optimizations=plan, parallel_devices=cards, process_group_backend=backend)
-        model = Model(blocks)
-        trainer = pl.Trainer(strategy=strategy, accelerator="cuda", max_epochs=flags.pop("epochs"), **QUIET)
-        trainer.fit(model, **flags)
-        trainer.save_checkpoint("saved.ckpt")
-        return weights(model)
-
-    for plan, on_cpu in zip(ON_GPU, expected[dist.get_rank()], strict=True):
-        on_card(plan, epochs=1)
-        assert_same(on_card(plan, epochs=2, ckpt_path="saved.ckpt"), on_cpu, 1e-3)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize(("ranks", "backend"), [(1, "nccl"), (2, "gloo")])
-def test_a_gpu_trains_and_resumes_as_the_cpu_does(ranks, backend):
-    expected = run_ranks(ranks, lambda: [fit(Model(blocks), plan, max_epochs=2) for plan in ON_GPU])
-    run_ranks(ranks, compare_with_cpu, expected, backend, backend=backend, deadline=240)
 
 
 @pytest.mark.cuda

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch.optim.lr_scheduler import LambdaLR
 
 from lightning_distplug.optimizations import DGC, LAMB, LARS, Compile, LocalSGD, PowerSGD
-from lightning_distplug.optimizations.lamb import LambOptimizer
-from lightning_distplug.optimizations.lars import LarsOptimizer
+from lightning_distplug.optimizations.techniques.lamb import LambOptimizer
+from lightning_distplug.optimizations.techniques.lars import LarsOptimizer, MocoLarsOptimizer
 from tests.optimizations import references
 from tests.optimizations.support import (
     Model,
@@ -26,63 +26,65 @@ from tests.optimizations.support import (
     stock_fit,
     weights,
 )
-from tests.optimizations.test_compiler import ORDER, compatible
+from tests.optimizations.test_plan import ORDER, compatible
 from tests.ranks import run_ranks
 
 PARAMETERS = sum(each.numel() for each in Model().parameters())
 
 
-def check(model, optimizations, expected, tolerance=1e-9, **flags):
-    assert_same(fit(model, optimizations, max_epochs=2, **flags), expected, tolerance)
+def check(hardware, model, optimizations, expected, tolerance=1e-9, **flags):
+    assert_same(fit(model, optimizations, on=hardware, max_epochs=2, **flags), expected, tolerance)
     assert_ranks_agree(model)
     plain = references.train(dist.get_world_size(), 12, references.cast(torch.float64), model.make_optimizer)
     assert distance(expected, plain) > 100 * tolerance, "the technique changed nothing"
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
-def test_powersgd(ranks):
+def test_powersgd(ranks, hardware):
     def work():
-        check(Model(), [PowerSGD(rank=2, start_step=2)], references.train(ranks, 12, references.powersgd(2, 2)))
+        check(
+            hardware, Model(), [PowerSGD(rank=2, start_step=2)], references.train(ranks, 12, references.powersgd(2, 2))
+        )
         clipped = references.train(ranks, 12, references.powersgd(1, 0), adamw, clip=0.1)
-        check(Model(optimizer=adamw), [PowerSGD(rank=1), "sharding"], clipped, gradient_clip_val=0.1)
+        check(hardware, Model(optimizer=adamw), [PowerSGD(rank=1), "sharding"], clipped, gradient_clip_val=0.1)
 
-    run_ranks(ranks, work)
+    hardware.run(ranks, work)
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
-def test_dgc(ranks):
+def test_dgc(ranks, hardware):
     def nesterov(parameters):
         return torch.optim.SGD(parameters, lr=0.05, momentum=0.9, weight_decay=0.01, nesterov=True)
 
     def work():
         expected = references.dgc(ranks, 12, sparsity=0.98, start=2, warmup=4)
-        check(Model(), [DGC(0.98, 2, warmup_steps=4)], expected)
-        check(Model(), [DGC(0.98, 2, warmup_steps=4), "sharding"], expected)
+        check(hardware, Model(), [DGC(0.98, 2, warmup_steps=4)], expected)
+        check(hardware, Model(), [DGC(0.98, 2, warmup_steps=4), "sharding"], expected)
         expected = references.dgc(ranks, 12, sparsity=0.9, start=0, warmup=0, nesterov=True, clip=0.5)
-        check(Model(optimizer=nesterov), [DGC(0.9, warmup_steps=0)], expected, gradient_clip_val=0.5)
+        check(hardware, Model(optimizer=nesterov), [DGC(0.9, warmup_steps=0)], expected, gradient_clip_val=0.5)
 
-    run_ranks(ranks, work)
+    hardware.run(ranks, work)
 
 
-def test_localsgd_averages_each_period_and_at_the_end_of_an_epoch():
+def test_localsgd_averages_each_period_and_at_the_end_of_an_epoch(hardware):
     def work():
-        check(Model(), [LocalSGD(period=4, start_step=1)], references.localsgd(3, 12, 1, {5, 6, 9, 12}))
-        check(Model(optimizer=adamw), [LocalSGD(5)], references.localsgd(3, 12, 0, {5, 6, 10, 12}, adamw))
+        check(hardware, Model(), [LocalSGD(period=4, start_step=1)], references.localsgd(3, 12, 1, {5, 6, 9, 12}))
+        check(hardware, Model(optimizer=adamw), [LocalSGD(5)], references.localsgd(3, 12, 0, {5, 6, 10, 12}, adamw))
 
-    run_ranks(3, work)
+    hardware.run(3, work)
 
 
-def test_casts():
+def test_casts(hardware):
     def work():
         for name, dtype in [("fp16_allreduce", torch.float16), ("bf16_allreduce", torch.bfloat16)]:
             with floats_sent() as sent:
-                check(Model(), [name], references.train(2, 12, references.cast(dtype)))
+                check(hardware, Model(), [name], references.train(2, 12, references.cast(dtype)))
             assert sent == [(dtype, PARAMETERS)] * 12
 
-    run_ranks(2, work)
+    hardware.run(2, work)
 
 
-def test_lars_and_lamb_follow_a_schedule_through_zero():
+def test_lars_and_lamb_follow_a_schedule_through_zero(hardware):
     factors = [0, 0.5, 1, 1, 0, 0.7, 0.5, 0.4, 0.3, 0.2, 0.1, 0.05, 0]
 
     def scheduled(make):
@@ -99,15 +101,18 @@ def test_lars_and_lamb_follow_a_schedule_through_zero():
         for options, base, rate, rule in [
             (LARS(trust_coefficient=0.2), sgd, 0.05, references.lars(0.2)),
             (LARS(adapt_1d=False), sgd, 0.05, references.lars(0.001, adapt_1d=False)),
+            (LARS(trust_coefficient=0.2, recipe="MoCo v3"), sgd, 0.05, references.moco_v3_lars(0.2)),
             (LAMB(), adamw, 0.01, references.lamb(0.1)),
             (LAMB(), adam, 0.01, references.lamb(0.1)),
         ]:
             expected = references.layerwise(2, [rate * each for each in factors[:12]], rule)
-            assert distance(expected, stock_fit(Model(optimizer=scheduled(base)), max_epochs=2)) > 1e-3
+            assert distance(expected, stock_fit(Model(optimizer=scheduled(base)), on=hardware, max_epochs=2)) > 1e-3
             for extra in ([], ["sharding"]):
-                assert_same(fit(Model(optimizer=scheduled(base)), [options, *extra], max_epochs=2), expected)
+                assert_same(
+                    fit(Model(optimizer=scheduled(base)), [options, *extra], on=hardware, max_epochs=2), expected
+                )
 
-    run_ranks(2, work)
+    hardware.run(2, work)
 
 
 @pytest.mark.parametrize(
@@ -116,6 +121,9 @@ def test_lars_and_lamb_follow_a_schedule_through_zero():
         ("SGD", {}),
         ("SGD", {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1}),
         ("SGD", {"momentum": 0.9, "nesterov": True, "maximize": True, "weight_decay": 0.1}),
+        ("moco", {}),
+        ("moco", {"momentum": 0.9, "dampening": 0.3}),
+        ("moco", {"momentum": 0.9, "nesterov": True, "maximize": True}),
         ("AdamW", {"amsgrad": True, "betas": (0.8, 0.5)}),
         ("AdamW", {"maximize": True, "eps": 0.1}),
     ],
@@ -123,8 +131,13 @@ def test_lars_and_lamb_follow_a_schedule_through_zero():
 def test_an_unadapted_tensor_follows_torchs_optimizer_and_keeps_its_gradient(kind, settings):
     torch.manual_seed(0)
     ours, theirs = (torch.ones(5, dtype=torch.float64, requires_grad=True) for _ in range(2))
-    base, plain = (getattr(torch.optim, kind)([each], lr=0.1, **settings) for each in (ours, theirs))
-    new = LarsOptimizer(base, LARS(adapt_1d=False)) if kind == "SGD" else LambOptimizer(base, LAMB(adapt_1d=False))
+    reference, replacement, options = {
+        "SGD": (torch.optim.SGD, LarsOptimizer, LARS(adapt_1d=False)),
+        "moco": (torch.optim.SGD, MocoLarsOptimizer, LARS(recipe="moco_v3")),
+        "AdamW": (torch.optim.AdamW, LambOptimizer, LAMB(adapt_1d=False)),
+    }[kind]
+    base, plain = (reference([each], lr=0.1, **settings) for each in (ours, theirs))
+    new = replacement(base, options)
     for _ in range(6):
         gradient = torch.randn(5, dtype=torch.float64)
         ours.grad, theirs.grad = gradient.clone(), gradient.clone()
@@ -167,6 +180,8 @@ def test_every_allowed_pair_trains():
     def work():
         start = weights(Model(blocks, dtype=torch.float32))
         for pair in filter(compatible, itertools.combinations(ORDER, 2)):
+            if pair == ("lars", "lamb"):
+                continue  # they need an optimizer each, as in test_optimizers.py
             model = Model(blocks, optimizer_for(pair), torch.float32)
             with caught_warnings() as texts:
                 end = fit(model, [Compile(backend="eager") if name == "compile" else name for name in pair])

@@ -1,12 +1,12 @@
-"""The compiler: from a request and Lightning's flags to a frozen plan. It changes nothing."""
+"""From a request and Lightning's flags to a frozen plan. Nothing here changes anything."""
 
 import graphlib
 import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from lightning_distplug.optimizations.base import STAGES, Optimization, Request, resolve, spell_options
+from lightning_distplug.optimizations.optimization import STAGES, Optimization, Request, resolve, spell_options
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,17 @@ class Plan:
     def dropped(self) -> dict[str, str]:
         """The reason for each name that was left out."""
         return dict(self._dropped)
+
+    @property
+    def warnings(self) -> list[str]:
+        """A sentence for each drop and each caution."""
+        messages = [f"dropped {name}, which {reason}" for name, reason in self._dropped]
+        return messages + [f"{name} {reason}" for name, reason in self._cautions]
+
+    def without(self, name: str, reason: str) -> "Plan":
+        """Return this plan with one more technique dropped."""
+        kept = tuple(each for each in self.optimizations if each.name != name)
+        return replace(self, optimizations=kept, _dropped=(*self._dropped, (name, reason)))
 
     def __str__(self) -> str:
         rows = [("name", "status", "details")]
@@ -85,9 +96,7 @@ def decide(asked: Sequence[Optimization], on_conflict: str, flags: Mapping[str, 
 
 
 def warn_about(plan: Plan) -> None:
-    messages = [f"dropped {name}, which {reason}" for name, reason in plan._dropped]
-    messages += [f"{name} {reason}" for name, reason in plan._cautions]
-    for message in messages:
+    for message in plan.warnings:
         warnings.warn(f"optimizations: {message}.", stacklevel=1)  # one place, so that Python shows a repeat once
 
 

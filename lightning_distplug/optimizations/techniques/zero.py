@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from torch.optim import LBFGS, Optimizer
 
-from lightning_distplug.optimizations.base import Optimization
 from lightning_distplug.optimizations.fit import Fit
+from lightning_distplug.optimizations.optimization import Optimization
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,13 @@ class Sharding(Optimization):
 
     def apply(self, fit: Fit) -> None:
         # Importing torch.distributed.optim takes a while, and is not possible on every platform.
-        from lightning_distplug.optimizations.sharded_optimizer import ShardedOptimizer
+        from lightning_distplug.optimizations.techniques.sharded_optimizer import sharded
 
         optimizers = list(fit.trainer.optimizers)
         for optimizer in optimizers:
             _require_shardable(optimizer)
         for optimizer in optimizers:
-            fit.replace_optimizer(optimizer, ShardedOptimizer(optimizer, fit.ddp.process_group))
+            fit.replace_optimizer(optimizer, sharded(optimizer, fit.exchange.group))
 
 
 def _require_shardable(optimizer: Optimizer) -> None:

@@ -5,10 +5,9 @@ import inspect
 import math
 import re
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-if TYPE_CHECKING:
-    from lightning_distplug.optimizations.fit import Fit
+from lightning_distplug.optimizations.fit import Fit
 
 STAGES = ("module", "gradients", "optimizer")
 
@@ -25,6 +24,10 @@ _ADVICE = {
     "bf16": "Did you mean 'bf16_allreduce', or Trainer(precision='bf16-mixed')?",
     "staticgraph": "Pass static_graph=True to the strategy for that.",
 }
+
+
+class Inapplicable(TypeError):
+    """A technique found nothing to act on, and changed nothing. `on_conflict="drop"` goes on without it."""
 
 
 class Optimization:
@@ -57,12 +60,12 @@ class Optimization:
             raise TypeError(f"{cls.__name__}.after and .before are tuples of names, such as ('compile',).")
         if "name" not in vars(cls):
             return
-        taken = _BY_NAME.get(_spelling(cls.name))
+        taken = _BY_NAME.get(spelling(cls.name))
         if taken is not None and taken.__module__.startswith(f"{__package__}.") and taken.__module__ != cls.__module__:
             raise ValueError(f"{cls.__name__}.name is {cls.name!r}, which {taken.__name__} has. Choose another name.")
-        _BY_NAME[_spelling(cls.name)] = cls
+        _BY_NAME[spelling(cls.name)] = cls
 
-    def apply(self, fit: "Fit") -> None:
+    def apply(self, fit: Fit) -> None:
         """Act on a fit that is being set up. Runs on every rank."""
         raise NotImplementedError(f"{type(self).__name__} must define apply(self, fit).")
 
@@ -118,7 +121,7 @@ def _resolve_item(item: object) -> list[Optimization]:
 
 
 def _by_name(name: str) -> Optimization:
-    key = _spelling(name)
+    key = spelling(name)
     if key in _BY_NAME:
         return _BY_NAME[key]()
     advice = _ADVICE.get(key, "")
@@ -129,7 +132,7 @@ def _by_name(name: str) -> Optimization:
     raise ValueError(" ".join(filter(None, sentences)))
 
 
-def _spelling(name: str) -> str:
+def spelling(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).lower()
 
 

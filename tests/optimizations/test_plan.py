@@ -29,7 +29,6 @@ CONFLICTS = [
     {"dgc", "localsgd"},
     {"fp16_allreduce", "bf16_allreduce"},
     {"localsgd", "sharding"},
-    {"lars", "lamb"},
     {"dgc", "lars"},
     {"dgc", "lamb"},
 ]
@@ -77,7 +76,7 @@ def test_the_order_of_the_request_does_not_matter(names, random):
 
 
 def test_the_plan_is_frozen_printable_and_picklable():
-    plan = compile_plan(["lars", PowerSGD(rank=2), "lamb"], "drop", flags={"precision": "bf16-mixed"})
+    plan = compile_plan(["lars", PowerSGD(rank=2), "localsgd"], "drop", flags={"precision": "bf16-mixed"})
     plan.applied.clear()
     plan.dropped.clear()
     with pytest.raises(AttributeError):
@@ -86,8 +85,8 @@ def test_the_plan_is_frozen_printable_and_picklable():
     assert str(plan).splitlines() == [
         "name       status   details",
         "powersgd   applied  rank=2, start_step=0",
-        "lars       applied  trust_coefficient=0.001, adapt_1d=True",
-        "lamb       dropped  conflicts with lars: each replaces the optimizer's update rule",
+        "lars       applied  trust_coefficient=0.001, adapt_1d=True, recipe='paper'",
+        "localsgd   dropped  conflicts with powersgd: each decides how ranks exchange gradients, and only one can",
         "precision  flag     bf16-mixed",
     ]
 
@@ -138,6 +137,7 @@ def test_a_bad_request_says_what_to_write(request_, message):
         (lambda: DGC(warmup_steps=-1), "warmup_steps is -1"),
         (lambda: LocalSGD(period=True), "period is True"),
         (lambda: LARS(trust_coefficient=0), "trust_coefficient is 0"),
+        (lambda: LARS(recipe="simclr"), "recipe is 'simclr'. Choose 'paper' or 'moco_v3'"),
         (lambda: Recompute(modules=[]), r"modules is \[\]"),
         (lambda: Recompute(modules=[int]), "module classes"),
         (lambda: Compile(backend="eager", mode="max-autotune"), "needs backend='inductor'"),

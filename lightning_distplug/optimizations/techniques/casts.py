@@ -6,8 +6,8 @@ from typing import ClassVar
 
 import torch
 
-from lightning_distplug.optimizations.base import Optimization
 from lightning_distplug.optimizations.fit import Fit
+from lightning_distplug.optimizations.optimization import Optimization
 
 
 class _Cast(Optimization):
@@ -22,7 +22,7 @@ class _Cast(Optimization):
     def apply(self, fit: Fit) -> None:
         if any(parameter.is_complex() and parameter.requires_grad for parameter in fit.module.parameters()):
             raise TypeError(f"{self.name}: complex gradients have no 16-bit form. Remove it from optimizations.")
-        fit._wire_dtype = self._dtype
+        fit.exchange.wire_dtype = self._dtype
 
 
 @dataclass(frozen=True)

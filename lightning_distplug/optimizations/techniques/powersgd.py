@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_distplug.optimizations.base import Optimization, require_count
+from lightning_distplug.optimizations.exchange import Exchange
 from lightning_distplug.optimizations.fit import Fit
 from lightning_distplug.optimizations.flags import loss_scaler
-from lightning_distplug.optimizations.flat import average
-from lightning_distplug.optimizations.reducer import ONE_EXCHANGE, Reducer, full_precision
+from lightning_distplug.optimizations.optimization import Optimization, require_count
+from lightning_distplug.optimizations.reducer import ONE_EXCHANGE, Reducer, full_precision, on_host
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class PowerSGD(Optimization):
         require_count(self, "start_step", 0)
 
     def apply(self, fit: Fit) -> None:
-        _LowRank(self, fit).install()
+        fit.set_reducer(_LowRank(self, fit.exchange))
 
 
 class _LowRank(Reducer):
@@ -50,8 +50,8 @@ class _LowRank(Reducer):
 
     kept = "residuals and warm-start factors"
 
-    def __init__(self, options: PowerSGD, fit: Fit) -> None:
-        super().__init__(options.name, fit, options.start_step)
+    def __init__(self, options: PowerSGD, exchange: Exchange) -> None:
+        super().__init__(options.name, exchange, options.start_step)
         self.rank = options.rank
         self.residuals: dict[str, Tensor] = {}  # (n, m), unscaled, this rank's own
         self.qs: dict[str, Tensor] = {}  # (m, rank), the same on all ranks
@@ -60,29 +60,29 @@ class _LowRank(Reducer):
         gradients = self.gradients(optimizer)
         if not gradients:
             return
-        scaler = loss_scaler(self.fit.trainer)
+        scaler = loss_scaler(self.trainer)
         if scaler is None:
-            self._exchange(gradients)
+            self._compress(gradients)
         elif not self.spread_overflow(list(gradients.values())):
             scale = scaler.get_scale()
             for gradient in gradients.values():
                 gradient.div_(scale)
-            self._exchange(gradients)
+            self._compress(gradients)
             for gradient in gradients.values():
                 gradient.mul_(scale)
 
-    def _exchange(self, gradients: dict[str, Tensor]) -> None:
+    def _compress(self, gradients: dict[str, Tensor]) -> None:
         matrices = {name: self._accumulate(name, each) for name, each in gradients.items() if self._shrinks(each)}
         whole = [each for name, each in gradients.items() if name not in matrices]
 
         ps = {name: matrix @ self.qs[name] for name, matrix in matrices.items()}  # (n, rank)
-        average([*ps.values(), *whole], self.group, self.fit._wire_dtype)
+        self.exchange.average([*ps.values(), *whole])
         ps = {name: torch.linalg.qr(p).Q for name, p in ps.items()}  # orthonormal even if p is zero
 
         qs = {name: matrix.T @ ps[name] for name, matrix in matrices.items()}  # (m, rank)
         for name, matrix in matrices.items():
             matrix.addmm_(ps[name], qs[name].T, alpha=-1)
-        average(qs.values(), self.group, self.fit._wire_dtype)
+        self.exchange.average(qs.values())
 
         for name, q in qs.items():
             gradients[name].copy_((ps[name] @ q.T).view(gradients[name].shape))
@@ -115,3 +115,6 @@ class _LowRank(Reducer):
         if any(q.shape[1] != self.rank for q in self.qs.values()):
             warnings.warn("powersgd: `rank` differs from the checkpoint's, so the factors were reset.", stacklevel=1)
             self.qs = {}
+
+    def release(self) -> None:
+        self.residuals, self.qs = on_host(self.residuals), on_host(self.qs)

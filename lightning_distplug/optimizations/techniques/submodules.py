@@ -8,10 +8,13 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
-from lightning_distplug.optimizations.base import Optimization
+from lightning_distplug.compat.patches import Patch
 from lightning_distplug.optimizations.fit import Fit
+from lightning_distplug.optimizations.optimization import Optimization
 
 Selector = str | type[nn.Module]
+
+_FORWARD = Patch("chosen submodules' `forward`", "a fit with `recompute` or `compile`", "A wrapper would change keys.")
 
 
 def freeze_selectors(owner: Optimization) -> None:
@@ -85,17 +88,8 @@ class Forward:
         raise NotImplementedError
 
     def install(self, fit: Fit) -> None:
-        attributes = vars(self.module)
-        previous = attributes.get("forward")
-        attributes["forward"] = self
-
-        @fit.on_teardown
-        def remove() -> None:
-            self.enabled = False  # for whoever has wrapped it since
-            if attributes.get("forward") is self:
-                del attributes["forward"]
-                if previous is not None:
-                    attributes["forward"] = previous
+        fit.enter(_FORWARD.set(self.module, "forward", self))
+        fit.on_teardown(lambda: setattr(self, "enabled", False))  # for whoever has wrapped it since
 
 
 class WarnIfIdle(Callback):

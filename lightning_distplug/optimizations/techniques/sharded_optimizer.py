@@ -1,6 +1,7 @@
 """torch's ZeRO optimizer, built from an optimizer that exists already."""
 
 import copy
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -51,6 +52,16 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
         state = {number: value for number, value in state_dict["state"].items() if number in mine}
         Optimizer.load_state_dict(self, {**state_dict, "state": state})
         self.optim.state = self.state
+
+
+def sharded(base: Optimizer, group: dist.ProcessGroup) -> ShardedOptimizer:
+    return _named_after(type(base))(base, group)
+
+
+@functools.cache
+def _named_after(kind: type) -> type[ShardedOptimizer]:
+    """`LearningRateMonitor` makes its keys from the class's name, and numbers the optimizers of one class."""
+    return type(kind.__name__, (ShardedOptimizer,), {"__module__": __name__})
 
 
 def _own(value: Any) -> Any:

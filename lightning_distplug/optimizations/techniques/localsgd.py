@@ -7,12 +7,13 @@ from typing import Any, ClassVar
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
+from torch.optim.swa_utils import AveragedModel
 
 from lightning_distplug.compat.training import skip_next_buffer_broadcast
-from lightning_distplug.optimizations.base import Optimization, require_count
+from lightning_distplug.optimizations.exchange import Exchange
 from lightning_distplug.optimizations.fit import Fit
 from lightning_distplug.optimizations.flags import loss_scaler
-from lightning_distplug.optimizations.flat import average, copy_from_first_rank
+from lightning_distplug.optimizations.optimization import Optimization, require_count
 from lightning_distplug.optimizations.reducer import ONE_EXCHANGE, Reducer
 
 
@@ -20,7 +21,8 @@ from lightning_distplug.optimizations.reducer import ONE_EXCHANGE, Reducer
 class LocalSGD(Optimization):
     """Let each rank train on its own, and average the weights now and then. Works with any optimizer.
 
-    They are also averaged before validation, before a checkpoint and at the end of each epoch.
+    They are also averaged before validation, before a checkpoint and at the end of each epoch. So is the running
+    average of a callback such as `WeightAveraging`.
 
     Args:
         period: Optimizer steps between two averages.
@@ -44,7 +46,7 @@ class LocalSGD(Optimization):
         require_count(self, "start_step", 0)
 
     def apply(self, fit: Fit) -> None:
-        _Averager(self, fit).install()
+        fit.set_reducer(_Averager(self, fit.exchange))
 
 
 class _Averager(Reducer):
@@ -53,18 +55,18 @@ class _Averager(Reducer):
     kept = "optimizer state (all ranks start from rank 0's)"
     takes_sparse = True
 
-    def __init__(self, options: LocalSGD, fit: Fit) -> None:
-        super().__init__(options.name, fit, options.start_step)
+    def __init__(self, options: LocalSGD, exchange: Exchange) -> None:
+        super().__init__(options.name, exchange, options.start_step)
         self.period = options.period
         # Frozen parameters count too: a momentum encoder follows its own rank's weights.
-        self.weights = [each for each in self.names if each.is_floating_point() or each.is_complex()]
+        self.weights = [each for each in exchange.names if _has_a_mean(each)]
         self.anchors: list[Tensor] = []  # with a cast: the weights at the last average
         self.periods_before_batch = 0
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self.periods_before_batch = self._periods()
         if self.active:
-            skip_next_buffer_broadcast(self.fit.ddp)
+            skip_next_buffer_broadcast(trainer.strategy.model)
             self._part()
 
     def after_backward(self, optimizer: torch.optim.Optimizer) -> None:
@@ -72,7 +74,7 @@ class _Averager(Reducer):
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         if self._periods() > self.periods_before_batch:
-            self._average()
+            self._average_weights()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._average()
@@ -84,45 +86,58 @@ class _Averager(Reducer):
         self._average()
 
     def _periods(self) -> int:
-        return (self.fit.trainer.global_step - self.start_step) // self.period
+        return (self.trainer.global_step - self.start_step) // self.period
 
     def _part(self) -> None:
-        if not self.apart and self.fit._wire_dtype is not None:
+        if "weights" not in self.apart and self.exchange.wire_dtype is not None:
             self.anchors = [each.detach().clone() for each in self.weights]
-        self.apart = True
+        self.apart = {"weights", "running averages"}
 
     def _average(self) -> None:
-        if not self.apart:
+        self._average_weights()
+        if self.apart:
+            self._average_running_averages()
+            self.apart = set()
+
+    def _average_weights(self) -> None:
+        if "weights" not in self.apart:
             return
         weights = [each.data for each in self.weights]
         if self.anchors:
             # Weights rounded to 16 bits would lose small updates, so the distance travelled is sent instead.
             for weight, anchor in zip(weights, self.anchors, strict=True):
                 weight.sub_(anchor)
-        average(weights, self.group, self.fit._wire_dtype)
+        self.exchange.average(weights)
         for weight, anchor in zip(weights, self.anchors, strict=False):
             weight.add_(anchor)
-        ddp = self.fit.ddp
-        if ddp.broadcast_buffers:
-            buffers = self.fit.module.named_buffers()
-            with torch.inference_mode():  # a buffer that was made during validation cannot be written otherwise
-                shared = [buffer.data for name, buffer in buffers if name not in ddp.parameters_to_ignore]
-                copy_from_first_rank(shared, self.group)
-        self.release()
+        self.exchange.copy_buffers_from_first_rank(self.trainer.lightning_module)
+        self.apart, self.anchors = {"running averages"}, []
+
+    def _average_running_averages(self) -> None:
+        """The mean of the ranks' running averages is the running average of their mean, so this can wait."""
+        held = (value for callback in self.trainer.callbacks for value in vars(callback).values())  # type: ignore[attr-defined]
+        for model in (each.module for each in held if isinstance(each, AveragedModel)):
+            shared = [each for name, each in model.named_parameters() if self.exchange.syncs(name)]
+            self.exchange.average((each.data for each in shared if _has_a_mean(each)), cast=False)
+            self.exchange.copy_buffers_from_first_rank(model)
 
     def release(self) -> None:
-        self.apart, self.anchors = False, []
+        self.apart, self.anchors = set(), []
 
     def rank_state(self) -> dict[str, Any]:
-        scaler = loss_scaler(self.fit.trainer)
+        scaler = loss_scaler(self.trainer)
         return {
-            "optimizers": [optimizer.state_dict()["state"] for optimizer in self.fit.trainer.optimizers],
+            "optimizers": [optimizer.state_dict()["state"] for optimizer in self.trainer.optimizers],
             "scaler": None if scaler is None else scaler.state_dict(),
         }
 
     def load_rank_state(self, state: dict[str, Any]) -> None:
-        for optimizer, own in zip(self.fit.trainer.optimizers, state["optimizers"], strict=False):
+        for optimizer, own in zip(self.trainer.optimizers, state["optimizers"], strict=False):
             optimizer.load_state_dict({**optimizer.state_dict(), "state": own})
-        scaler = loss_scaler(self.fit.trainer)
+        scaler = loss_scaler(self.trainer)
         if scaler is not None and state["scaler"] is not None:
             scaler.load_state_dict(state["scaler"])
+
+
+def _has_a_mean(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()

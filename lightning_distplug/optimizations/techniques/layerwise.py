@@ -9,7 +9,9 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_distplug.compat.training import copy_optimizer_hooks
 from lightning_distplug.optimizations.fit import Fit
+from lightning_distplug.optimizations.optimization import Inapplicable
 
 
 class LayerwiseOptimizer(Optimizer):
@@ -19,10 +21,11 @@ class LayerwiseOptimizer(Optimizer):
         super().__init__(base.param_groups, base.defaults)
         self.state = base.state
         self.options = options
-        vars(self).update({key: hooks.copy() for key, hooks in vars(base).items() if key.endswith("_hooks")})
+        self.base_name = type(base).__name__
+        copy_optimizer_hooks(base, self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "options": self.options}
+        return {**super().__getstate__(), "options": self.options, "base_name": self.base_name}
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -63,15 +66,19 @@ def steps_like(optimizer: Optimizer, *bases: type[Optimizer]) -> bool:
 
 def take_over(fit: Fit, options: Any, replacement: type[LayerwiseOptimizer], *bases: type[Optimizer]) -> None:
     optimizers = list(fit.trainer.optimizers)
-    others = [type(each).__name__ for each in optimizers if not steps_like(each, *bases)]
-    needs = f"{options.name} builds on {' or '.join(f'torch.optim.{base.__name__}' for base in bases)}"
-    if len(others) == len(optimizers):
-        raise TypeError(
-            f"{needs}, but configure_optimizers returned {' and '.join(others)}. "
-            "Use lars with SGD, and lamb with Adam or AdamW."
+    matching = [each for each in optimizers if steps_like(each, *bases)]
+    if not matching:
+        names = [each.base_name if isinstance(each, LayerwiseOptimizer) else type(each).__name__ for each in optimizers]
+        raise Inapplicable(
+            f"{options.name} builds on {' or '.join(f'torch.optim.{base.__name__}' for base in bases)}, but "
+            f"configure_optimizers returned {' and '.join(names)}. Use lars with SGD, and lamb with Adam or AdamW."
         )
-    if others:
-        rank_zero_warn(f"{needs}, so it leaves your {' and '.join(others)} unchanged.")
-    for optimizer in optimizers:
-        if steps_like(optimizer, *bases):
-            fit.replace_optimizer(optimizer, replacement(optimizer, options))
+    for optimizer in matching:
+        fit.replace_optimizer(optimizer, replacement(optimizer, options))
+
+
+def warn_about_the_rest(fit: Fit) -> None:
+    if others := [type(each).__name__ for each in fit.trainer.optimizers if not isinstance(each, LayerwiseOptimizer)]:
+        rank_zero_warn(
+            f"The plan leaves your {' and '.join(others)} unchanged: lars builds on SGD, and lamb on Adam or AdamW."
+        )

@@ -12,14 +12,17 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
-from lightning_distplug.optimizations.base import Optimization, require_between, require_count
+from lightning_distplug.compat.patches import Patch
+from lightning_distplug.optimizations.exchange import Exchange, by_dtype, unflatten_into
 from lightning_distplug.optimizations.fit import Fit
 from lightning_distplug.optimizations.flags import loss_scaler
-from lightning_distplug.optimizations.flat import average, by_dtype, narrowed, unflatten_into
-from lightning_distplug.optimizations.layerwise import steps_like
-from lightning_distplug.optimizations.reducer import ONE_EXCHANGE, Reducer, full_precision
+from lightning_distplug.optimizations.optimization import Optimization, require_between, require_count
+from lightning_distplug.optimizations.reducer import ONE_EXCHANGE, Reducer, full_precision, on_host
+from lightning_distplug.optimizations.techniques.layerwise import steps_like
 
 _FIRST_DENSITY = 0.25  # the paper's warm-up starts at 75% sparsity
+
+Patch("SGD's `momentum` and `weight_decay`", "a step with `dgc`", "They are 0, because DGC has applied them already.")
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class DGC(Optimization):
         require_count(self, "warmup_steps", 0)
 
     def apply(self, fit: Fit) -> None:
-        _TopK(self, fit).install()
+        fit.set_reducer(_TopK(self, fit.exchange))
 
 
 class _TopK(Reducer):
@@ -61,14 +64,13 @@ class _TopK(Reducer):
     kept = "residuals and momentum"
     takes_sparse = True  # only to refuse them by name
 
-    def __init__(self, options: DGC, fit: Fit) -> None:
-        super().__init__(options.name, fit, options.start_step)
+    def __init__(self, options: DGC, exchange: Exchange) -> None:
+        super().__init__(options.name, exchange, options.start_step)
         self.options = options
         self.momenta: dict[str, Tensor] = {}  # the paper's u
         self.residuals: dict[str, Tensor] = {}  # the paper's v
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_fit_start(trainer, pl_module)
         for optimizer in trainer.optimizers:
             base = _unsharded(optimizer)
             if not steps_like(base, SGD):
@@ -78,11 +80,11 @@ class _TopK(Reducer):
                 )
             if base.defaults.get("fused") and loss_scaler(trainer) is not None:
                 raise ValueError("dgc needs unscaled gradients, which fused SGD never has. Pass fused=False to SGD.")
-            if any(each not in self.names for group in optimizer.param_groups for each in group["params"]):
+            if any(each not in self.exchange.names for group in optimizer.param_groups for each in group["params"]):
                 raise ValueError("dgc: the optimizer has parameters that DDP does not sync. Use powersgd instead.")
 
     def after_backward(self, optimizer: Optimizer) -> None:
-        if loss_scaler(self.fit.trainer) is not None and (gradients := self.gradients(optimizer)):
+        if loss_scaler(self.trainer) is not None and (gradients := self.gradients(optimizer)):
             self.spread_overflow(list(gradients.values()))
 
     @contextmanager
@@ -91,7 +93,7 @@ class _TopK(Reducer):
         def after_clipping(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             loss = kwargs["closure"]() if kwargs.get("closure") else None
             with torch.no_grad():
-                self._exchange(optimizer)
+                self._compress(optimizer)
             for group in optimizer.param_groups:
                 undo.callback(partial(group.update, momentum=group["momentum"], weight_decay=group["weight_decay"]))
                 group.update(momentum=0, weight_decay=0)
@@ -102,7 +104,7 @@ class _TopK(Reducer):
                 undo.callback(optimizer.register_step_pre_hook(after_clipping).remove)
             yield undo.enter_context(super().step(optimizer, closure))
 
-    def _exchange(self, optimizer: Optimizer) -> None:
+    def _compress(self, optimizer: Optimizer) -> None:
         whole, chosen = [], {}
         for group in optimizer.param_groups:
             for parameter in group["params"]:
@@ -112,14 +114,14 @@ class _TopK(Reducer):
                 if parameter.dim() < 2 or parameter.is_complex() or parameter.numel() == 0:
                     whole.append(parameter.grad.copy_(update))
                 else:
-                    chosen[parameter.grad] = self._select(self.names[parameter], update)
-        average(whole, self.group, self.fit._wire_dtype)
+                    chosen[parameter.grad] = self._select(self.exchange.names[parameter], update)
+        self.exchange.average(whole)
         for gradients in by_dtype(chosen):
             self._average_sparse(gradients, [chosen[each] for each in gradients])
 
     def _with_momentum(self, parameter: Tensor, group: dict[str, Any], optimizer: Optimizer) -> Tensor:
         """Return what SGD would multiply by the rate, had it only this rank's gradients."""
-        name, gradient = self.names[parameter], parameter.grad
+        name, gradient = self.exchange.names[parameter], parameter.grad
         assert gradient is not None
         if gradient.is_sparse:
             raise TypeError(f"dgc: {name} has a sparse gradient. Pass sparse=False to its layer, or use powersgd.")
@@ -145,7 +147,7 @@ class _TopK(Reducer):
             return buffer
         total = torch.zeros_like(parameter) if buffer is None else buffer  # only one rank has it
         total = total.contiguous()
-        dist.all_reduce(total, group=self.group)
+        dist.all_reduce(total, group=self.exchange.group)
         return total if total.any() else None
 
     def _select(self, name: str, update: Tensor) -> tuple[Tensor, Tensor]:
@@ -154,14 +156,14 @@ class _TopK(Reducer):
         residual = self.residuals[name].add_(update).view(-1)
         count = max(1, round(len(residual) * self._density()))
         indices = residual.abs().topk(count, sorted=False).indices
-        values = narrowed(residual[indices], self.fit._wire_dtype)
+        values = self.exchange.narrowed(residual[indices])
         residual[indices] -= values  # what a cast rounds off stays behind
         if name in self.momenta:
             self.momenta[name].view(-1).index_fill_(0, indices, 0)  # the paper's momentum factor masking
         return indices, values
 
     def _density(self) -> float:
-        final, steps = 1 - self.options.sparsity, self.fit.trainer.global_step - self.start_step
+        final, steps = 1 - self.options.sparsity, self.trainer.global_step - self.start_step
         if steps >= self.options.warmup_steps or final >= _FIRST_DENSITY:
             return final
         return _FIRST_DENSITY * (final / _FIRST_DENSITY) ** (steps / self.options.warmup_steps)
@@ -176,12 +178,12 @@ class _TopK(Reducer):
         mean = gradients[0].new_zeros(size, dtype=full_precision(gradients[0]))
         for indices, values in zip(all_indices, all_values, strict=True):
             # A rank at a time: no index repeats, so a GPU adds in the same order on every rank.
-            mean.index_add_(0, indices, values.to(mean.dtype) / self.world_size)
+            mean.index_add_(0, indices, values.to(mean.dtype) / self.exchange.world_size)
         unflatten_into(gradients, mean)
 
     def _all_gather(self, tensor: Tensor) -> list[Tensor]:
-        parts = [torch.empty_like(tensor) for _ in range(self.world_size)]
-        dist.all_gather(parts, tensor, group=self.group)
+        parts = [torch.empty_like(tensor) for _ in range(self.exchange.world_size)]
+        dist.all_gather(parts, tensor, group=self.exchange.group)
         return parts
 
     def rank_state(self) -> dict[str, Any]:
@@ -189,6 +191,9 @@ class _TopK(Reducer):
 
     def load_rank_state(self, state: dict[str, Any]) -> None:
         self.momenta, self.residuals = self.on_devices(state["momenta"]), self.on_devices(state["residuals"])
+
+    def release(self) -> None:
+        self.momenta, self.residuals = on_host(self.momenta), on_host(self.residuals)
 
 
 def _unsharded(optimizer: Optimizer) -> Optimizer:

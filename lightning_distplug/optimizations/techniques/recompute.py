@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_distplug.optimizations.base import Optimization
+from lightning_distplug.compat.patches import Patch
+from lightning_distplug.compat.training import in_place_count
 from lightning_distplug.optimizations.fit import Fit
-from lightning_distplug.optimizations.submodules import (
+from lightning_distplug.optimizations.optimization import Optimization
+from lightning_distplug.optimizations.techniques.submodules import (
     Forward,
     WarnIfIdle,
     callable_parts,
@@ -20,6 +22,8 @@ from lightning_distplug.optimizations.submodules import (
     has_parameters,
     select,
 )
+
+Patch("a recomputed module's buffers and modes", "its second run", "That run must neither differ nor count.")
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,12 @@ class RecomputedForward(Forward):
         # What is run again, as pairs of a module and its forward. `Compile` swaps in compiled forwards.
         self.parts: list[tuple[nn.Module, Callable[..., Any]]] = [(each, each.forward) for each in segments or [module]]
 
+    def install(self, fit: Fit) -> None:
+        super().install(fit)
+        # torch replays the random state and autocast of the devices that it finds among the inputs, and it does not
+        # look inside a dataclass or a graph.
+        self.on_device = torch.empty(0, device=fit.trainer.strategy.root_device)
+
     def run(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             # A traced checkpoint cannot swap buffers, so step out of a graph that the user is compiling.
@@ -66,18 +76,20 @@ class RecomputedForward(Forward):
         for module, forward in self.parts:
             if torch.is_grad_enabled():
                 self.ran = True
-                output = _checkpointed(module, forward, args, kwargs)
+                output = _checkpointed(module, forward, self.on_device, args, kwargs)
             else:
                 output = forward(*args, **kwargs)
             args, kwargs = (output,), {}
         return output
 
 
-def _checkpointed(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def _checkpointed(
+    module: nn.Module, forward: Callable[..., Any], on_device: Tensor, args: Any, kwargs: dict[str, Any]
+) -> Any:
     before = _Snapshot(module)
     first = True
 
-    def once_more(keywords: dict[str, Any], *inputs: Any) -> Any:
+    def once_more(_: Tensor, keywords: dict[str, Any], *inputs: Any) -> Any:
         nonlocal first
         if first:
             first = False
@@ -86,9 +98,9 @@ def _checkpointed(module: nn.Module, forward: Callable[..., Any], args: Any, kwa
             return forward(*inputs, **keywords)
 
     tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and not each.is_inference()]
-    versions = [each._version for each in tensors]
-    output = checkpoint(once_more, kwargs, *args, use_reentrant=False)
-    if versions != [each._version for each in tensors]:
+    versions = [in_place_count(each) for each in tensors]
+    output = checkpoint(once_more, on_device, kwargs, *args, use_reentrant=False)
+    if versions != [in_place_count(each) for each in tensors]:
         raise RuntimeError(
             f"recompute: {type(module).__name__} changes its input in place, so it cannot be run again. "
             "Pass inplace=False to its first layer, or choose others with Recompute(modules=[...])."

@@ -1,16 +1,21 @@
 """LAMB (You et al., 2020), Algorithm 2."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW
 
-from lightning_distplug.optimizations.base import Optimization
 from lightning_distplug.optimizations.fit import Fit
-from lightning_distplug.optimizations.layerwise import LayerwiseOptimizer, norm, take_over, trust_ratio
+from lightning_distplug.optimizations.optimization import Optimization
+from lightning_distplug.optimizations.techniques.layerwise import (
+    LayerwiseOptimizer,
+    norm,
+    take_over,
+    trust_ratio,
+    warn_about_the_rest,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,10 +32,11 @@ class LAMB(Optimization):
 
     name = "lamb"
     stage = "optimizer"
-    conflicts: ClassVar[Mapping[str, str]] = {"lars": "each replaces the optimizer's update rule"}
+    after = ("lars",)
 
     def apply(self, fit: Fit) -> None:
         take_over(fit, self, LambOptimizer, Adam, AdamW)
+        warn_about_the_rest(fit)
 
 
 class LambOptimizer(LayerwiseOptimizer):

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_distplug.optimizations.base import Optimization
+from lightning_distplug.compat.training import inductor_options
 from lightning_distplug.optimizations.fit import Fit
-from lightning_distplug.optimizations.recompute import RecomputedForward
-from lightning_distplug.optimizations.submodules import (
+from lightning_distplug.optimizations.optimization import Optimization
+from lightning_distplug.optimizations.techniques.recompute import RecomputedForward
+from lightning_distplug.optimizations.techniques.submodules import (
     Forward,
     WarnIfIdle,
     callable_parts,
@@ -91,12 +92,7 @@ class _Compiled:
         self.function = function
         self.options = options
         self.ran = False
-        settings = None
-        if options.backend == "inductor":
-            from torch._inductor import list_mode_options
-
-            # Inductor's own generator would give other dropout masks than the uncompiled run has.
-            settings = {**list_mode_options(options.mode or "default"), "fallback_random": True}
+        settings = inductor_options(options.mode) if options.backend == "inductor" else None
         # Dynamo skips frames of torch.nn, so it needs one of ours to start from. It also limits the recompiles
         # of a code object, so each module gets its own.
         entry = types.FunctionType(_call.__code__.replace(), globals())
