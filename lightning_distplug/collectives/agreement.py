@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import pickle
 import struct
 from collections.abc import Mapping, Sequence
@@ -28,7 +29,7 @@ class Fact(NamedTuple):
     kind: str
     dtype: Any = None
     shape: tuple[int | None, ...] | None = None  # `None` marks the dimension that may differ
-    vacant: bool = False  # `tensor([])`: no data, so it goes with any dtype and shape
+    is_placeholder: bool = False  # `tensor([])`: no data, so it goes with any dtype and shape
 
     def shape_with(self, size: int) -> tuple[int, ...]:
         """Return the shape with `size` in the dimension that may differ; scalars are stacked."""
@@ -41,50 +42,58 @@ def array_fact(kind: str, dtype: Any, shape: tuple[int, ...], axis: int = 0) -> 
     return Fact(kind, dtype, (*shape[:axis], None, *shape[axis + 1 :]) if shape else (), shape == (0,))
 
 
-class Parcel:
-    """Reads one rank's small leaves in the order in which they were packed."""
+class Reader:
+    """Reads one rank's payload in the order in which it was packed."""
 
-    def __init__(self, content: memoryview) -> None:
-        self._content, self._read = content, 0
+    __slots__ = ("_content", "_read")
+
+    def __init__(self, content: Bytes, start: int) -> None:
+        self._content, self._read = content, start
 
     def take(self, size: int) -> memoryview:
         self._read += size
-        return self._content[self._read - size : self._read]
+        return memoryview(self._content)[self._read - size : self._read]
 
 
 class Agreement(NamedTuple):
-    facts: Mapping[str, Fact]  # with what vacant leaves left open filled in
+    facts: Mapping[str, Fact]  # with what placeholders left open filled in
     numbers: list[tuple[int, ...]]  # each number, from each rank
-    parcels: list[memoryview]  # from each rank
+    messages: list[Bytes]  # from each rank: a header, then its payload
+    header_bytes: int
+
+    @property
+    def payloads(self) -> list[memoryview]:
+        return [memoryview(message)[self.header_bytes :] for message in self.messages]
+
+    def readers(self) -> list[Reader]:
+        return list(map(Reader, self.messages, itertools.repeat(self.header_bytes)))
 
 
 def agree(
-    channel: Channel, call: str, facts: Mapping[str, Fact], numbers: Sequence[int], parcels: Sequence[Sequence[Bytes]]
+    channel: Channel, call: str, facts: Mapping[str, Fact], numbers: Sequence[int], payloads: Sequence[Sequence[Bytes]]
 ) -> Agreement:
     """Check `facts` across ranks, in one round trip if they match.
 
-    `numbers` (as many on each rank, given equal facts) go to every rank, and `parcels[r]` rides along to rank `r`.
+    `numbers` (as many on each rank, given equal facts) go to every rank, and `payloads[r]` rides along to rank `r`.
     """
-    digest, layout = _header_format(call, tuple(facts.items()), len(numbers))
-    header = digest + layout.pack(*numbers)
+    digest, header_format = _header_format(call, tuple(facts.items()), len(numbers))
+    header = header_format.pack(digest, *numbers)
     messages, previous = [], None
-    for parcel in parcels:
-        if parcel is not previous:  # a gather sends all ranks the same
-            message, previous = bytearray().join([header, *parcel]), parcel
+    for payload in payloads:
+        if payload is not previous:  # a gather sends all ranks the same
+            message, previous = bytearray().join([header, *payload]), payload
         messages.append(message)
-    by_rank, contents, reconciled = [], [], False
-    for reply in channel.swap(messages):
-        if not reconciled and reply[:_DIGEST_BYTES] != digest:
-            facts, reconciled = _reconcile(channel, call, facts), True
-        by_rank.append(layout.unpack_from(reply, _DIGEST_BYTES))
-        contents.append(memoryview(reply)[len(header) :])
-    return Agreement(facts, list(zip(*by_rank, strict=True)), contents)
+    replies: list[Any] = channel.swap(messages)
+    if not all(map(bytearray.startswith, replies, itertools.repeat(digest))):
+        facts = _reconcile(channel, call, facts)
+    _, *columns = zip(*map(header_format.unpack_from, replies), strict=True)
+    return Agreement(facts, columns, replies, len(header))
 
 
 @functools.lru_cache(256)
 def _header_format(call: str, facts: tuple[tuple[str, Fact], ...], numbers: int) -> tuple[bytes, struct.Struct]:
     digest = hashlib.blake2b(repr((call, sorted(facts))).encode(), digest_size=_DIGEST_BYTES).digest()
-    return digest, struct.Struct(f"<{numbers}q")
+    return digest, struct.Struct(f"<{_DIGEST_BYTES}s{numbers}q")
 
 
 class preparing:
@@ -106,9 +115,9 @@ class preparing:
 def share(channel: Channel, call: str, value: Any) -> list[Any]:
     """Return each rank's small `value`. Follows `preparing`, as `agree` does."""
     with preparing(channel, call):
-        parcel = [pickled(value, "the data")] if channel.peers else []
-    parcels = agree(channel, call, {}, (), [parcel] * channel.size).parcels
-    return [value if place == channel.me else pickle.loads(parcel) for place, parcel in enumerate(parcels)]
+        payload = [pickled(value, "the data")] if channel.peers else []
+    payloads = agree(channel, call, {}, (), [payload] * channel.size).payloads
+    return [value if place == channel.me else pickle.loads(payload) for place, payload in enumerate(payloads)]
 
 
 def _reconcile(channel: Channel, call: str, mine: Mapping[str, Fact] | str) -> dict[str, Fact]:
@@ -131,7 +140,7 @@ def merge_facts(subject: str, facts: Mapping[int, Fact | None]) -> Fact:
     kinds = {rank: fact.kind if fact else "missing" for rank, fact in facts.items()}
     require_same(subject, kinds, "Pass the same structure and arguments on every rank.")
     known = {rank: fact for rank, fact in facts.items() if fact}
-    filled = {rank: fact for rank, fact in known.items() if not fact.vacant}
+    filled = {rank: fact for rank, fact in known.items() if not fact.is_placeholder}
     dtypes = {rank: str(fact.dtype).removeprefix("torch.") for rank, fact in filled.items()}
     require_same(subject, dtypes, "Cast it to one dtype before the call.")
     shapes = {rank: f"of shape {fact.shape}".replace("None", "*") for rank, fact in filled.items()}
@@ -153,9 +162,9 @@ def _by_value(values: Mapping[int, str]) -> dict[str, list[int]]:
     return ranks
 
 
-NEEDS_GRADIENT, ON_GPU = 1, 2
+NEEDS_GRADIENT, ON_DEVICE = 1, 2
 
 
-def flags_of(tensor: Tensor, differentiable: bool) -> int:
+def flags_of(tensor: Tensor, differentiable: bool, on_device: bool) -> int:
     """Return what may differ between ranks, and counts for all if it holds on one."""
-    return NEEDS_GRADIENT * (differentiable and tensor.requires_grad) + ON_GPU * tensor.is_cuda
+    return NEEDS_GRADIENT * (differentiable and tensor.requires_grad) + ON_DEVICE * on_device

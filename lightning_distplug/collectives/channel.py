@@ -1,21 +1,22 @@
-"""The one transport: a swap of short messages between all ranks, and a transfer of tensors between pairs."""
+"""The ranks of one call, and what they can do: swap short messages, transfer CPU tensors, and reach their devices."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_distplug.collectives import group as groups
-from lightning_distplug.collectives.attendance import ROLL_CALL, unannounced
-from lightning_distplug.collectives.group import CPU
-from lightning_distplug.collectives.payload.tensor_bytes import Bytes, as_bytes, from_buffer, host_bytes, on
-from lightning_distplug.collectives.transport.slots import LABEL, Slots, slots_after
+from lightning_distplug.collectives.attendance import ROLL_CALL
+from lightning_distplug.collectives.payload.tensor_bytes import Bytes, as_bytes, from_buffer
+from lightning_distplug.collectives.transport import planes
+from lightning_distplug.collectives.transport.device_plane import DevicePlane
+from lightning_distplug.collectives.transport.slots import Slots, slots_for
 
 Transfers = Sequence[tuple[int, Tensor]]  # a rank's place in the channel, and a tensor
 
 SMALL_BYTES = 64 << 10  # up to here, a copy into a message costs less than a transfer of its own
-_TAG = 0xD157  # keeps gloo from pairing our transfers with the user's
+FEW_RANKS = 32  # beyond, a transfer for each rank costs the host more than one more all-to-all
 
 
 def _copy(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
@@ -28,101 +29,91 @@ class Channel:
     """The ranks of `group` that take part in one call; `present` leaves out those that it does not list."""
 
     def __init__(self, group: groups.Group = None, present: Sequence[int] | None = None) -> None:
-        members, own_rank, self._backends, self._longest_messages = groups.membership(group)
+        members = groups.membership(group)
         self.group = group
-        self.ranks = members if present is None else [rank for rank in members if rank in present]
+        self.ranks = members.ranks if present is None else [*filter(set(present).__contains__, members.ranks)]
         self.size = len(self.ranks)
-        self.me = self.ranks.index(own_rank)
+        self.me = self.ranks.index(members.own_rank)
         self.peers = [*range(self.me), *range(self.me + 1, self.size)]
-        self._is_whole_group = self.size == len(members)
-        self._message_device = groups.device_among(self._backends, False) if self.peers else CPU
-        # Messages pass through the host, which would cost a GPU tensor two copies and a wait.
-        self.inline_limit = SMALL_BYTES if self.peers and self._message_device == CPU else 0
+        self.inline_limit = SMALL_BYTES if self.peers else 0
+        self.has_few_ranks = self.size <= FEW_RANKS
+        self._process_group: Any = dist.group.WORLD if group is None else group
+        self._all_present = self.size == len(members.ranks)
+        # A backend's collectives need all of its ranks.
+        self._device_types = members.device_backends if self.peers and self._all_present else {}
 
     @classmethod
     def open(cls, group: groups.Group = None) -> "Channel":
         roll_call = None if group is groups.ALONE else ROLL_CALL.get()
         return cls(group, None if roll_call is None else roll_call(group))
 
-    def device_for(self, tensor: Tensor, on_gpu_somewhere: bool) -> torch.device:
-        """Return where `tensor` must be to travel."""
-        if not self.peers:
-            return tensor.device
-        return groups.device_among(self._backends, on_gpu_somewhere)
+    def stays_on_device(self, tensor: Tensor) -> bool:
+        """Say whether `tensor` can travel on the device plane. If not, it takes the host plane."""
+        return not tensor.is_cpu and tensor.device.type in self._device_types
+
+    def device_plane(self, tensors: Iterable[Tensor], differentiable: bool) -> DevicePlane:
+        """Return the plane for `tensors`, which are on a device on some rank. All ranks must ask together."""
+        own = next((tensor.device for tensor in tensors if self.stays_on_device(tensor)), None)
+        return planes.device_plane(self._process_group, groups.accelerator_of(self.group, own), differentiable)
 
     def swap(self, messages: Sequence[Bytes]) -> list[Bytes]:
-        """Send each rank its message and return each rank's message to us.
+        """Send each rank its message and return each rank's message to us, on the host plane.
 
         The size of the first round follows from earlier swaps alone, so ranks that disagree cannot abort the
-        backend. Only messages too long for it need a second.
+        backend. It grows only while long messages repeat. Only messages too long for it need a second round.
         """
-        received = list(messages)
         if not self.peers:
-            return received
-        slots = slots_after(self.size, self._longest_messages)
-        slot, outbox = slots.size, slots.outbox
-        room, longest = slot - LABEL.size, max(map(len, messages))
-        staged: dict[int, Tensor] = {}
-        sends, receives = [], []
-        for peer in self.peers:
-            message, start = messages[peer], peer * slot + LABEL.size
-            LABEL.pack_into(outbox, peer * slot, len(message), longest)
-            if len(message) <= room:
-                outbox[start : start + len(message)] = message
-                continue
-            if id(message) not in staged:
-                writable = bytearray(message) if isinstance(message, bytes) else message
-                staged[id(message)] = on(from_buffer(writable), self._message_device)
-            sends.append((peer, staged[id(message)]))
-        inbox = self._swap_slots(slots)
-        for peer in self.peers:
-            (length, their_longest), start = LABEL.unpack_from(inbox, peer * slot), peer * slot + LABEL.size
-            longest = max(longest, their_longest)
-            if length <= room:
-                received[peer] = bytearray(inbox[start : start + length])
-            else:
-                receives.append((peer, torch.empty(length, dtype=torch.uint8, device=self._message_device)))
-        if self._is_whole_group:
-            self._longest_messages.append(longest)
-        if sends or receives:
-            self.transfer(sends, receives)
-        for peer, tensor in receives:
-            received[peer] = host_bytes(tensor)
+            return list(messages)
+        outgoing, history = list(messages), planes.longest_messages(self._process_group)
+        outgoing[self.me] = b""
+        slots = slots_for(self.size, min(history))
+        lengths, longest = self._swap_slots(slots, outgoing, max(map(len, messages)))
+        if self._all_present:
+            history.append(longest)
+        if longest > slots.room and not self.has_few_ranks and slots_for(self.size, longest).room >= longest:
+            slots = slots_for(self.size, longest)
+            self._swap_slots(slots, outgoing, longest)
+        received: list[Any] = slots.read(lengths)
+        if longest > slots.room:
+            long = {id(message): message for message in outgoing if len(message) > slots.room}
+            tensors = {key: from_buffer(each) for key, each in long.items()}
+            self.transfer(
+                [(peer, tensors[id(outgoing[peer])]) for peer in self.peers if id(outgoing[peer]) in long],
+                [(peer, from_buffer(received[peer])) for peer in self.peers if lengths[peer] > slots.room],
+            )
+        received[self.me] = messages[self.me]
         return received
 
     def transfer(self, sends: Transfers, receives: Transfers) -> None:
-        """Move tensors between pairs of ranks, in place. Both ends list a pair's tensors in the same order."""
-        operations, own_sources, own_targets, staged = [], [], [], []
+        """Move CPU tensors between pairs of ranks, in place. Both ends list a pair's tensors in the same order."""
+        outgoing, incoming, own_sources, own_targets, staged = [], [], [], [], []
         packed: dict[int, Tensor] = {}  # one copy, if it needs one, however many ranks it goes to
-        # Sends come first. On gloo, one whose receive is posted already is written at once, which holds up the rest.
         for place, source in sends:
             if place == self.me:
                 own_sources.append(source)
             elif source.numel():
                 if id(source) not in packed:
                     packed[id(source)] = as_bytes(source)
-                operations.append(dist.P2POp(dist.isend, packed[id(source)], self.ranks[place], self.group, _TAG))
+                outgoing.append((self.ranks[place], packed[id(source)]))
         for place, target in receives:
             if place == self.me:
                 own_targets.append(target)
             elif target.numel():
                 landing = target if target.is_contiguous() else target.new_empty(target.shape)
-                operations.append(dist.P2POp(dist.irecv, as_bytes(landing), self.ranks[place], self.group, _TAG))
+                incoming.append((self.ranks[place], as_bytes(landing)))
                 staged.append((landing, target))
-        under_way = unannounced(dist.batch_isend_irecv, operations) if operations else []
+        waits = []
+        if outgoing or incoming:
+            waits = planes.host_plane(self._process_group, self._all_present).start(outgoing, incoming)
         _copy(zip(own_sources, own_targets, strict=True))
-        for work in under_way:
-            work.wait()
+        for wait in waits:
+            wait()
         _copy(staged)
 
-    def _swap_slots(self, slots: Slots) -> memoryview:
-        outbox, inbox = slots.out_tensor, slots.in_tensor
-        if self._message_device != CPU:
-            outbox = outbox.to(self._message_device)
-            inbox = torch.empty_like(outbox)
-        if self._is_whole_group:
-            unannounced(dist.all_to_all_single, inbox, outbox, None, None, self.group)
+    def _swap_slots(self, slots: Slots, messages: Sequence[Bytes], longest: int) -> tuple[Sequence[int], int]:
+        slots.write(messages, longest)
+        if self._all_present:
+            planes.host_plane(self._process_group, True).all_to_all(slots.inbox, slots.outbox)
         else:
-            sent, received = outbox.chunk(self.size), inbox.chunk(self.size)
-            self.transfer([(peer, sent[peer]) for peer in self.peers], [(peer, received[peer]) for peer in self.peers])
-        return slots.inbox if inbox is slots.in_tensor else host_bytes(inbox)
+            self.transfer(*(list(enumerate(box.chunk(self.size))) for box in (slots.outbox, slots.inbox)))
+        return slots.labels()

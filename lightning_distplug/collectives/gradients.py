@@ -23,13 +23,13 @@ def with_gradients(inputs: Sequence[Tensor], outputs: Sequence[Tensor], send_bac
 
 class _Received(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, send_back: SendBack, outputs: list[Tensor], *_: Tensor) -> tuple[Tensor, ...]:
-        ctx.send_back = send_back
+    def forward(ctx: Any, send_back: SendBack, outputs: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.send_back, ctx.devices = send_back, [tensor.device for tensor in inputs[1:]]
         return tuple(output.detach() for output in outputs)
 
     @staticmethod
     @untraced
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        returned = zip(ctx.send_back(gradients), ctx.needs_input_grad[3:], strict=True)
-        return None, None, None, *(gradient if needed else None for gradient, needed in returned)
+        returned = zip(ctx.send_back(gradients), ctx.devices, ctx.needs_input_grad[3:], strict=True)
+        return None, None, None, *(gradient.to(device) if needed else None for gradient, device, needed in returned)

@@ -2,7 +2,6 @@
 
 import enum
 import weakref
-from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -39,21 +38,29 @@ def get_dist_device() -> torch.device | None:
 
 
 def backend_device(group: Group = None, prefer: torch.device | None = None) -> torch.device:
-    """Return the device that `group` moves data on; `prefer` decides if it has a backend for CPU and one for CUDA."""
-    return device_among(membership(group).backends, prefer is not None and prefer.type == "cuda")
+    """Return the device that `group` moves data on; `prefer` decides if it has a backend for the CPU as well."""
+    members = membership(group)
+    served = prefer if prefer is not None and prefer.type in members.device_backends else None
+    if not members.device_backends or (members.serves_cpu and served is None):
+        return CPU
+    return accelerator_of(group, served)
 
 
-def device_among(backends: str, prefer_gpu: bool) -> torch.device:
-    if "cuda:nccl" in backends and (prefer_gpu or "cpu:" not in backends):
-        return torch.device("cuda", torch.cuda.current_device())
-    return CPU
+def accelerator_of(group: Group, own: torch.device | None) -> torch.device:
+    """Return the device that `group` is bound to, else the `own` one of our data, else the current one."""
+    bound = getattr(dist.group.WORLD if group is None else group, "bound_device_id", None)
+    if (device := bound or own) is not None and device.index is not None:
+        return device
+    kind = device.type if device is not None else next(iter(membership(group).device_backends))
+    return torch.device(kind, torch.get_device_module(kind).current_device())
 
 
 class Membership(NamedTuple):
     ranks: list[int]  # global
     own_rank: int
-    backends: str
-    longest_messages: deque[int]  # of the last two swaps among all members, so the same on each
+    places: dict[int, int]  # each global rank's number in the group
+    serves_cpu: bool
+    device_backends: dict[str, str]  # by device type, where that has a backend other than the host's
 
 
 _MEMBERSHIPS: "weakref.WeakKeyDictionary[dist.ProcessGroup, Membership]" = weakref.WeakKeyDictionary()
@@ -62,13 +69,17 @@ _MEMBERSHIPS: "weakref.WeakKeyDictionary[dist.ProcessGroup, Membership]" = weakr
 def membership(group: Group = None) -> Membership:
     """Return what is known about `group`. Asking torch each time would slow small collectives."""
     if (world := dist.group.WORLD) is None or group is ALONE:
-        return Membership([0], 0, "", deque())
+        return Membership([0], 0, {0: 0}, True, {})
     key = world if group is None else group
     if not isinstance(key, dist.ProcessGroup):
         raise ValueError(f"Rank {rank()} is not in `group`. Make the call on the group's members only.")
     if (known := _MEMBERSHIPS.get(key)) is None:
-        ranks, backends = dist.get_process_group_ranks(key), dist.get_backend_config(key)
-        known = _MEMBERSHIPS[key] = Membership(ranks, rank(), backends, deque([0], maxlen=2))
+        ranks = dist.get_process_group_ranks(key)
+        backends = dict(pair.split(":") for pair in dist.get_backend_config(key).split(","))
+        # Gloo takes CUDA tensors too, but copies them through the host and lacks the uneven collectives.
+        devices = {kind: name for kind, name in backends.items() if name != backends.get("cpu")}
+        places = {each: place for place, each in enumerate(ranks)}
+        known = _MEMBERSHIPS[key] = Membership(ranks, rank(), places, "cpu" in backends, devices)
     return known
 
 

@@ -63,7 +63,7 @@ class Dealer:
         with preparing(channel, _CALL):
             hands = self._hands(shards, channel.size)  # on all ranks, so that their RNGs advance alike
             parcels = [[pickled(hand, "a sampler's indices")] if channel.me == 0 else [] for hand in hands]
-        mine = pickle.loads(agree(channel, _CALL, {}, (), parcels).parcels[0])
+        mine = pickle.loads(agree(channel, _CALL, {}, (), parcels).payloads[0])
         for (index, shard), batches in zip(shards.items(), mine, strict=True):
             shard.batches, shard.was_iterated = batches, False
             self._loop.batch_counts[index] = max(len(batches), min(1, self._wanted[index]))

@@ -62,7 +62,7 @@ class Model(pl.LightningModule):
         transfer = Channel.transfer
 
         def failing(channel, sends, receives):
-            if sys._getframe(1).f_code.co_name in ("gather_over", "move_rows"):
+            if sys._getframe(1).f_code.co_name in ("finish", "move_on_host"):
                 self.fail()
             transfer(channel, sends, receives)
 

@@ -6,17 +6,18 @@ import torch.distributed as dist
 
 import lightning_distplug as dp
 from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.transport.host_plane import HostPlane
 from tests.ranks import run_ranks
 
 
 def rounds_of(call):
     """Return the bytes of each first round that `call` makes, and the number of its other rounds."""
     with (
-        mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as swap,
-        mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as transfer,
+        mock.patch.object(HostPlane, "all_to_all", autospec=True, side_effect=HostPlane.all_to_all) as swap,
+        mock.patch.object(HostPlane, "start", autospec=True, side_effect=HostPlane.start) as transfer,
     ):
         call()
-    return [each.args[0].nbytes for each in swap.call_args_list], transfer.call_count
+    return [each.args[1].nbytes for each in swap.call_args_list], transfer.call_count
 
 
 def test_small_data_takes_one_round_trip():
@@ -41,12 +42,13 @@ def test_the_first_round_grows_only_while_long_messages_repeat():
     assert [sent > 32768 for (sent,), _ in first] == [False] * 6 + [True] * 3 + [False]
 
 
-def test_any_sequence_of_swaps_delivers_every_message():
+def test_any_sequence_of_swaps_delivers_every_message(on_ranks):
     """Lengths sit around the slots' edges and repeat, in groups and among some of their ranks."""
 
     def check():
         draw, rank = random.Random(0), dist.get_rank()
         groups = [(None, [0, 1, 2, 3]), (dist.group.WORLD, [0, 1, 2, 3]), (dist.new_group([0, 2, 3]), [0, 2, 3])]
+        dp.gather(None)
         for _ in range(60):
             edge = draw.choice([20, 16384, 32768, 147_456, 262_144, 400_000])
             for _ in range(draw.randint(1, 5)):
@@ -58,4 +60,4 @@ def test_any_sequence_of_swaps_delivers_every_message():
                     received = Channel(group, present).swap([post[rank, peer] for peer in present])
                     assert list(map(bytes, received)) == [post[peer, rank] for peer in present]
 
-    run_ranks(4, check)
+    on_ranks(4, check)

@@ -1,20 +1,29 @@
-"""Gather nested data of uneven sizes."""
+"""`gather`: describe the leaves, agree, move each on its plane, and rebuild the structure."""
 
 import operator
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_distplug.collectives.agreement import NEEDS_GRADIENT, ON_GPU, Fact, Parcel, agree, flags_of, preparing
+from lightning_distplug.collectives.agreement import (
+    NEEDS_GRADIENT,
+    ON_DEVICE,
+    Agreement,
+    Fact,
+    agree,
+    flags_of,
+    preparing,
+)
 from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.gather import on_device
 from lightning_distplug.collectives.gather.destination import Destination, Dst, parse_destination
-from lightning_distplug.collectives.gather.leaves import Layout, Queue, Rounds, TensorLeaf, make_leaf
+from lightning_distplug.collectives.gather.leaves import ObjectLeaf, TensorLeaf, make_leaf
+from lightning_distplug.collectives.gather.on_host import HostGather, sum_on_owners
 from lightning_distplug.collectives.gradients import with_gradients
-from lightning_distplug.collectives.group import Group, name_ranks
+from lightning_distplug.collectives.group import CPU, Group, name_ranks
 from lightning_distplug.collectives.payload.tensor_bytes import Bytes
 from lightning_distplug.collectives.payload.tree import Tree
 from lightning_distplug.collectives.tracing import untraced
@@ -81,52 +90,80 @@ def gather_over(
         facts = _option_facts(destination.rank, differentiable, bool(with_offset)).copy()
         for path, kind in tree.kinds.items():
             facts[path] = Fact(kind)
-        leaves, parcel = {}, []
+        # A result for one rank's host has to leave the devices anyway, and need not be held on each of them first.
+        for_one_host = destination.rank is not None and destination.device == CPU
+        leaves, payload = {}, []
         numbers: list[int] = []
         for path in sorted(tree.leaves):  # dict order may differ between ranks
             leaf = leaves[path] = make_leaf(path, tree.leaves[path], dim, differentiable)
-            if channel.peers or differentiable:
-                parcel.append(leaf.pack(channel))
+            flags = 0
+            if isinstance(leaf, TensorLeaf):
+                flags = flags_of(leaf.part, differentiable, not for_one_host and channel.stays_on_device(leaf.part))
+                payload.append(leaf.pack(0 if flags & ON_DEVICE else channel.inline_limit))
+            elif channel.peers or differentiable:
+                payload.append(leaf.pack())
             facts[path] = leaf.fact
-            numbers += leaf.size, flags_of(leaf.part, differentiable) if isinstance(leaf, TensorLeaf) else 0
+            numbers += leaf.size, flags
         if with_offset:
             numbers.append(_row_count({path: leaf.rows for path, leaf in leaves.items()}))
-    parcels: list[Sequence[Bytes]] = [()] * channel.size
-    parcels[receivers.start : receivers.stop] = [parcel] * len(receivers)
-    agreed = agree(channel, call, facts, numbers, parcels)
+    payloads: list[Sequence[Bytes]] = [()] * channel.size
+    payloads[receivers.start : receivers.stop] = [payload] * len(receivers)
+    agreed = agree(channel, call, facts, numbers, payloads)
+    _move(channel, agreed, leaves, receivers, bool(concat))
 
-    receiving = channel.me in receivers
-    arrived, columns = list(map(Parcel, agreed.parcels)), iter(agreed.numbers)
-    rounds: Rounds = defaultdict(lambda: ([], []))
-    tracked = []
-    for path, leaf in leaves.items():
-        sizes, flags = next(columns), reduce(operator.or_, next(columns))
-        if not isinstance(leaf, TensorLeaf):
-            leaf.take(channel, sizes, arrived)
-            continue
-        leaf.settle(agreed.facts[path], sizes, channel.device_for(leaf.part, bool(flags & ON_GPU)), bool(concat))
-        if receiving:
-            leaf.queue_receive(channel, arrived, rounds)
-        leaf.queue_send(channel, receivers, rounds)
-        if flags & NEEDS_GRADIENT:
-            tracked.append(leaf)
-    for sends, receives in rounds.values():
-        channel.transfer(sends, receives)
     offset = sum(agreed.numbers[-1][: channel.me]) if with_offset else None
-    if not receiving:
+    if channel.me not in receivers:
         return (None, offset) if with_offset else None
-
-    if tracked:
-        send_back = partial(_sum_on_owners, channel, [(leaf.layout, leaf.part.device) for leaf in tracked])
-        attached = with_gradients([leaf.part for leaf in tracked], [leaf.gathered for leaf in tracked], send_back)
-        for leaf, gathered in zip(tracked, attached, strict=True):
-            leaf.gathered = gathered
     if concat:
         result = tree.rebuild({path: leaf.joined(destination.device) for path, leaf in leaves.items()})
     else:
         pieces = {path: leaf.by_rank(destination.device) for path, leaf in leaves.items()}
         result = [tree.rebuild({path: pieces[path][place] for path in leaves}) for place in range(channel.size)]
     return (result, offset) if with_offset else result
+
+
+def _move(
+    channel: Channel, agreed: Agreement, leaves: dict[str, TensorLeaf | ObjectLeaf], receivers: range, concat: bool
+) -> None:
+    """Give each leaf the other ranks' parts."""
+    readers, columns = agreed.readers(), iter(agreed.numbers)
+    host = HostGather(channel, receivers, readers)
+    device_leaves: list[TensorLeaf] = []
+    tracked_on_device: list[TensorLeaf] = []
+    tracked_on_host: list[TensorLeaf] = []
+    for path, leaf in leaves.items():
+        sizes, flags_by_rank = next(columns), next(columns)
+        if isinstance(leaf, ObjectLeaf):
+            leaf.take(readers, sizes, channel.me)
+            continue
+        leaf.settle(agreed.facts[path], sizes, concat)
+        flags = reduce(operator.or_, set(flags_by_rank))
+        if flags & NEEDS_GRADIENT:
+            (tracked_on_device if flags & ON_DEVICE else tracked_on_host).append(leaf)
+        if not flags & ON_DEVICE:
+            leaf.gathered = host.add(leaf.layout, leaf.part)
+            continue
+        device_leaves.append(leaf)
+        for reader, theirs, count in zip(readers, flags_by_rank, leaf.layout.byte_counts, strict=True):
+            if not theirs & ON_DEVICE and count <= channel.inline_limit:
+                reader.take(count)  # that rank could not know that its part would go again
+    if device_leaves:
+        parts = [leaf.part for leaf in device_leaves]
+        plane = channel.device_plane(parts, bool(tracked_on_device))
+        wholes = on_device.all_gather(plane, [leaf.layout for leaf in device_leaves], parts)
+        for leaf, whole in zip(device_leaves, wholes, strict=True):
+            leaf.gathered = whole
+        _attach(tracked_on_device, on_device.reduce_scatter, plane)
+    host.finish()
+    _attach(tracked_on_host, sum_on_owners, channel)
+
+
+def _attach(leaves: Sequence[TensorLeaf], sum_gradients: Callable[..., list[Tensor]], over: object) -> None:
+    if leaves:
+        send_back = partial(sum_gradients, over, [leaf.layout for leaf in leaves])
+        attached = with_gradients([leaf.part for leaf in leaves], [leaf.gathered for leaf in leaves], send_back)
+        for leaf, gathered in zip(leaves, attached, strict=True):
+            leaf.gathered = gathered
 
 
 def _row_count(rows_by_path: dict[str, int | None]) -> int:
@@ -155,19 +192,3 @@ def _receivers(channel: Channel, destination: Destination, sync_grads: bool) -> 
         raise ValueError("sync_grads=True needs a result on every rank to start its backward pass. Leave out `dst`.")
     place = channel.ranks.index(destination.rank)
     return range(place, place + 1)
-
-
-def _sum_on_owners(
-    channel: Channel, layouts: Sequence[tuple[Layout, torch.device]], gradients: Sequence[Tensor]
-) -> list[Tensor]:
-    sends: Queue = []
-    receives: Queue = []
-    stacks = []
-    for (layout, _), gradient in zip(layouts, gradients, strict=True):
-        pieces = layout.pieces(gradient)
-        stack = gradient.new_empty((channel.size, *pieces[channel.me].shape))
-        sends.extend(enumerate(pieces))
-        receives.extend(enumerate(stack))
-        stacks.append(stack)
-    channel.transfer(sends, receives)
-    return [stack.sum(0).to(device) for stack, (_, device) in zip(stacks, layouts, strict=True)]

@@ -41,8 +41,8 @@ def row_bytes(tensor: Tensor) -> int:
 
 
 def from_buffer(buffer: Bytes) -> Tensor:
-    """Wrap a writable buffer that is not empty."""
-    return torch.frombuffer(buffer, dtype=torch.uint8)
+    """Wrap a buffer that is not empty. Torch wants it writable, so `bytes` are copied."""
+    return torch.frombuffer(bytearray(buffer) if isinstance(buffer, bytes) else buffer, dtype=torch.uint8)
 
 
 def wrap_bytes(content: bytearray, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
@@ -52,9 +52,9 @@ def wrap_bytes(content: bytearray, dtype: torch.dtype, shape: Sequence[int]) -> 
     return from_buffer(content).view(dtype).view(shape).detach()
 
 
-def on(tensor: Tensor, device: torch.device) -> Tensor:
-    """`Tensor.to`, without its cost when there is nothing to do."""
-    return tensor if tensor.device == device else tensor.to(device)
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Return an array that nobody changes afterwards as a tensor on `device`, without waiting for the device."""
+    return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 def is_numeric_array(value: Any) -> bool:

@@ -1,38 +1,17 @@
-"""Shuffle a batch across ranks. Each sample travels once, straight to the rank that gets it."""
+"""`shuffle` and `unshuffle`: settle on a permutation, and apply it."""
 
 import operator
 import zlib
-from collections.abc import Sequence
-from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from lightning_distplug.collectives.agreement import (
-    NEEDS_GRADIENT,
-    ON_GPU,
-    Agreement,
-    Fact,
-    Parcel,
-    agree,
-    flags_of,
-    preparing,
-)
+from lightning_distplug.collectives.agreement import preparing
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.collectives.gradients import with_gradients
 from lightning_distplug.collectives.group import Group
-from lightning_distplug.collectives.payload.tensor_bytes import Bytes, row_bytes
 from lightning_distplug.collectives.permutation import Permutation, derive_seed, draw_order, seed_chain
-from lightning_distplug.collectives.shuffle.inline import (
-    pack_objects,
-    pack_rows,
-    take_pickles,
-    unpack_objects,
-    unpack_rows,
-)
-from lightning_distplug.collectives.shuffle.route import Move, Route, move_rows
+from lightning_distplug.collectives.shuffle.exchange import Exchange
 from lightning_distplug.collectives.shuffle.samples import Samples
 from lightning_distplug.collectives.tracing import untraced
 
@@ -73,13 +52,13 @@ def shuffle(
         samples = Samples(batch, "batch")
         proposal = chain.propose() if seed is None else derive_seed(operator.index(seed))
         indices = draw_order(proposal, samples.count * channel.size)
-        exchange = _Exchange(channel, "shuffle", samples, indices, (samples.count,) * channel.size)
+        exchange = Exchange(channel, "shuffle", samples, indices, (samples.count,) * channel.size)
     agreed = exchange.agree(proposal, "new")
     sizes, seeds = agreed.numbers[:2]
     if len(set(sizes)) > 1 or len(set(seeds)) > 1:
         indices = draw_order(seeds[0], sum(sizes))
         with preparing(channel, "shuffle"):
-            exchange = _Exchange(channel, "shuffle", samples, indices, sizes)
+            exchange = Exchange(channel, "shuffle", samples, indices, sizes)
         agreed = exchange.agree(seeds[0], "new")
     if seed is None:
         chain.last = seeds[0]
@@ -114,85 +93,5 @@ def _apply(data: Any, permutation: Permutation, group: Group, seed: int | None, 
             )
         if not np.array_equal(np.sort(indices), np.arange(sum(sizes))):
             raise ValueError(f"`permutation.indices` must hold each number below {sum(sizes)} once.")
-        exchange = _Exchange(channel, call, samples, indices, sizes, inverse)
+        exchange = Exchange(channel, call, samples, indices, sizes, inverse)
     return exchange.finish(exchange.agree(0, f"number {zlib.crc32(np.append(indices, sizes).data):08x}"))
-
-
-class _Exchange:
-    """One application of a permutation. Objects and small tensors ride with the header; the rest follows it."""
-
-    def __init__(
-        self,
-        channel: Channel,
-        call: str,
-        samples: Samples,
-        indices: np.ndarray,
-        sizes: tuple[int, ...],
-        inverse: bool = False,
-    ) -> None:
-        self._channel, self._call, self._samples = channel, call, samples
-        self._widest_small_row = channel.inline_limit // (max(sizes) or 1)
-        route = Route.of(indices, sizes, channel.me)
-        self._route = route.reversed() if inverse else route
-        self._parcels: list[list[Bytes]] = [[] for _ in sizes]
-        for path, leaf in samples.leaves.items():
-            if leaf.objects is not None:
-                pack_objects(leaf.objects, path, self._route.out, self._parcels)
-            elif leaf.count and 0 < leaf.tensors[path].nbytes <= leaf.count * self._widest_small_row:
-                pack_rows(leaf.tensors[path], self._route.out, self._parcels)
-
-    def agree(self, seed: int, permutation_name: str) -> Agreement:
-        facts, numbers = self._samples.facts(), [self._samples.count, seed]
-        facts["the permutation"] = Fact(permutation_name)
-        for tensor in self._samples.tensors.values():
-            numbers.append(flags_of(tensor, torch.is_grad_enabled()))
-        return agree(self._channel, self._call, facts, numbers, self._parcels)
-
-    def finish(self, agreed: Agreement) -> Any:
-        samples, channel = self._samples, self._channel
-        arrived, columns = list(map(Parcel, agreed.parcels)), iter(agreed.numbers[2:])
-        pickles: dict[str, list[memoryview]] = {}
-        results: dict[str, Tensor] = {}
-        large: dict[str, Move] = {}
-        tracked: dict[str, Move] = {}
-        for path, leaf in samples.leaves.items():
-            route = self._route
-            if leaf.objects is not None:
-                pickles[path] = take_pickles(arrived, route.into)
-                if leaf.ragged:
-                    route = Route(
-                        route.out.spread(leaf.objects), route.into.spread(unpack_objects(pickles[path], route.into))
-                    )
-            for name, tensor in leaf.tensors.items():
-                fact, flags = agreed.facts[name], reduce(operator.or_, next(columns))
-                if tensor.shape == (0,):
-                    tensor = tensor.reshape(fact.shape_with(0)).to(fact.dtype)
-                is_small = not leaf.ragged and 0 < row_bytes(tensor) <= self._widest_small_row
-                if is_small:
-                    results[name] = unpack_rows(tensor, arrived, route.into)
-                if not is_small or flags & NEEDS_GRADIENT:
-                    move = Move(tensor, route, channel.device_for(tensor, bool(flags & ON_GPU)))
-                    if not is_small:
-                        large[name] = move
-                    if flags & NEEDS_GRADIENT:
-                        tracked[name] = move
-        if large:
-            results.update(zip(large, move_rows(channel, list(large.values())), strict=True))
-        if tracked:
-            moves = list(tracked.values())
-            send_back = partial(_send_back, channel, [(move.route.reversed(), move.wire) for move in moves])
-            attached = with_gradients([move.rows for move in moves], [results[name] for name in tracked], send_back)
-            results.update(zip(tracked, attached, strict=True))
-
-        rebuilt = samples.tree.leaves.copy()
-        for path, leaf in samples.leaves.items():
-            # Only now, so that an object that fails to load here leaves no other rank waiting in the transfer.
-            objects = unpack_objects(pickles[path], self._route.into) if path in pickles else []
-            rebuilt[path] = leaf.rebuild(objects, list(map(results.__getitem__, leaf.tensors)))
-        return samples.tree.rebuild(rebuilt)
-
-
-def _send_back(
-    channel: Channel, ways: Sequence[tuple[Route, torch.device]], gradients: Sequence[Tensor]
-) -> list[Tensor]:
-    return move_rows(channel, [Move(gradient, *way) for gradient, way in zip(gradients, ways, strict=True)])

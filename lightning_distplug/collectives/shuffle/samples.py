@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_distplug.collectives.agreement import Fact, array_fact
-from lightning_distplug.collectives.payload.tensor_bytes import as_dense_tensor, is_numeric_array
+from lightning_distplug.collectives.payload.tensor_bytes import as_dense_tensor, is_numeric_array, upload
 from lightning_distplug.collectives.payload.tree import Tree, open_container
 from lightning_distplug.collectives.voxels import Voxels
 
@@ -81,7 +81,7 @@ class _Jagged(Leaf):
         self.tensors[f"{path}.values()"], self.count = points, value.shape[0]
 
     def rebuild(self, objects: list[Any], tensors: list[Tensor]) -> Any:
-        offsets = torch.tensor(np.cumsum([0, *objects]), device=tensors[0].device)
+        offsets = upload(np.cumsum([0, *objects]), tensors[0].device)
         shortest, longest = min(objects, default=0), max(objects, default=0)
         return torch.nested.nested_tensor_from_jagged(tensors[0], offsets, min_seqlen=shortest, max_seqlen=longest)
 
@@ -108,8 +108,8 @@ class _Sparse(Leaf):
                 "Check `batch_column` and `batch_size`."
             )
         if (samples[1:] < samples[:-1]).any():
-            order = samples.argsort(stable=True)
-            coords, features = coords[order], features[order]
+            order = samples.argsort(stable=True).numpy()
+            coords, features = coords[upload(order, coords.device)], features[upload(order, features.device)]
         self.kind, self.count = f"Voxels with batch_column={column % coords.shape[1]}", value.batch_size
         self.objects = samples.long().bincount(minlength=value.batch_size).tolist()
         self.tensors = {f"{path}.coords": coords, f"{path}.features": features}
@@ -117,7 +117,7 @@ class _Sparse(Leaf):
     def rebuild(self, objects: list[Any], tensors: list[Tensor]) -> Any:
         coords, features = tensors
         coords = coords.clone() if coords.requires_grad else coords
-        coords[:, self.value.batch_column] = torch.from_numpy(np.repeat(np.arange(self.count), objects)).to(coords)
+        coords[:, self.value.batch_column] = upload(np.repeat(np.arange(self.count), objects), coords.device)
         return Voxels(coords, features, self.count, self.value.batch_column)
 
 
