@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 GPUS ?= cuda
 
-.PHONY: demo test test-gpu bench docs
+.PHONY: demo test test-gpu coverage bench docs
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed-demo
@@ -17,6 +17,13 @@ test-gpu: $(VENV)/installed-test
 	$(VENV)/bin/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
 	$(VENV)/bin/python -m pytest -m cuda
 	$(VENV)/bin/python -m benchmarks --devices $(GPUS) --out build/gpu
+
+coverage: $(VENV)/installed-test
+	$(VENV)/bin/python -m pip install --quiet "coverage>=7.13"
+	rm -f .coverage .coverage.*
+	$(VENV)/bin/coverage run -m pytest --numprocesses 2
+	$(VENV)/bin/coverage combine --quiet
+	$(VENV)/bin/coverage report
 
 bench: $(VENV)/installed-bench
 	$(VENV)/bin/python -m benchmarks
