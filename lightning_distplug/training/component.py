@@ -1,12 +1,113 @@
 """Training at the strategy's methods."""
 
-import lightning.pytorch as pl
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
 
-from lightning_distplug.collectives.group import Group
+import lightning.pytorch as pl
+from torch import Tensor
+
+from lightning_distplug.collectives.agreement import share
+from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.group import Group, world_size
+from lightning_distplug.compat.metrics import exact_metrics
+from lightning_distplug.compat.monitors import common_monitors
+from lightning_distplug.compat.training_loops import loader_states, observing_fit, validation_is_unfinished
+from lightning_distplug.compat.training_results import training_results
+from lightning_distplug.compat.training_step import around_training_step
 from lightning_distplug.component import Component
 from lightning_distplug.lockstep.signals import Signals
+from lightning_distplug.training import checkpoint as checkpoints
+from lightning_distplug.training.exact import GlobalBatchFeed
+from lightning_distplug.training.run import Lockstep
+from lightning_distplug.training.step_calls import raw_calls_counted, uneven_all_gather
+
+Proceed = Callable[..., Any]
 
 
 class Training(Component):
     def __init__(self, trainer: pl.Trainer, group: Group, signals: Signals, exact: bool) -> None:
         super().__init__(trainer, group)
+        self._signals = signals
+        self._feed = GlobalBatchFeed(trainer, group) if exact else None
+        self._lockstep: Lockstep | None = None
+        self._positions_at_signal: tuple[int, list[Any]] | None = None
+        self._failed_in_validation = False
+
+    def start(self, run: ExitStack) -> None:
+        trainer, enter = self.trainer, run.enter_context
+        run.callback(self._note_end)
+        if trainer.world_size == 1 and self._feed is None:
+            return
+        results = enter(training_results(trainer, merges_all=self._feed is not None))
+        lockstep = self._lockstep = Lockstep(trainer, self.group, self._signals, results, self._feed)
+        lockstep.before_signal = self._keep_positions
+        enter(observing_fit(trainer, lockstep))
+        enter(around_training_step(trainer, lambda *args, **kwargs: lockstep.steps(*args, **kwargs)))
+        if trainer.world_size > 1:
+            enter(exact_metrics())
+            enter(raw_calls_counted())
+            enter(common_monitors(trainer, lockstep.common_values))
+
+    def _note_end(self) -> None:
+        self._failed_in_validation = validation_is_unfinished(self.trainer)
+
+    def on_train_start(self, proceed: Proceed) -> None:
+        validation = self.trainer.fit_loop.epoch_loop.val_loop
+        if validation.restarted_mid_evaluation:
+            validation.batch_progress.reset()  # Lightning has taken note; later checkpoints must not look the same
+        proceed()
+
+    def backward(self, proceed: Proceed, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self._lockstep is not None and self.trainer.training:
+            loss = self._lockstep.steps.before_backward(loss)
+        return proceed(loss, *args, **kwargs)
+
+    def all_gather(self, proceed: Proceed, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if self._lockstep is not None and self._lockstep.uneven_step:
+            return uneven_all_gather(tensor, group or self.group, sync_grads)
+        return proceed(tensor, group, sync_grads)
+
+    def save_checkpoint(self, proceed: Proceed, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        state: dict[str, Any] = {}
+        if "optimizer_states" in checkpoint:
+            if self._feed is not None and self._feed.splits:
+                state["order"] = dict(vars(self._feed.order))
+                checkpoints.drop_loader_states(checkpoint)
+            elif positions := self._positions(checkpoints.own_loader_states(checkpoint)):
+                state["loaders"] = positions
+            if self._failed_in_validation or validation_is_unfinished(self.trainer):
+                state["validating"] = True
+        if state:
+            checkpoint[checkpoints.KEY] = {"version": checkpoints.VERSION, **state}
+        proceed(checkpoint, *args, **kwargs)
+
+    def _positions(self, own: list[Any]) -> list[Any] | None:
+        """Return each rank's states of its loaders, if any has one and all ranks can be asked."""
+        trainer = self.trainer
+        if self._lockstep is not None and self._lockstep.loader_position is not None:
+            own = self._lockstep.loader_position
+        if trainer.world_size == 1:
+            return [own] if own else None
+        if trainer.interrupted:  # the other ranks may be deep in another collective
+            step, positions = self._positions_at_signal or (None, None)
+            return positions if step == trainer.fit_loop.total_batch_idx else None
+        if self._lockstep is None or not self._lockstep.has_stateful_loaders or world_size() != trainer.world_size:
+            return None
+        return share(Channel.open(self.group), "a checkpoint of the loaders' positions", own)
+
+    def _keep_positions(self) -> None:
+        """A signal ends the fit with an exception, but at a point where all ranks are together."""
+        assert self._lockstep is not None
+        if self._lockstep.has_stateful_loaders and (positions := self._positions(loader_states(self.trainer))):
+            self._positions_at_signal = self.trainer.fit_loop.total_batch_idx, positions
+
+    def load_checkpoint(self, proceed: Proceed, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        checkpoint = proceed(*args, **kwargs)
+        order = checkpoints.saved_state(checkpoint).get("order")
+        if self._feed is not None and order is not None:
+            vars(self._feed.order).update(order)
+            self._feed.restored = True
+        checkpoints.choose_loader_states(checkpoint, self.trainer)
+        checkpoints.rerun_unfinished_validation(checkpoint)
+        return checkpoint

@@ -1,0 +1,268 @@
+"""Lightning's fit loops, reporting to an observer at the points where ranks must agree."""
+
+import importlib
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol
+
+import lightning.pytorch as pl
+from lightning.fabric.utilities.data import sized_len
+from lightning.fabric.utilities.types import _Stateful
+
+from lightning_distplug.compat.namespaces import extended, from_lightning, is_lightning, namespaces_of
+from lightning_distplug.compat.patches import Patch
+
+if TYPE_CHECKING:
+    from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
+    from lightning.pytorch.loops.optimization import _AutomaticOptimization
+else:
+    _FitLoop = _TrainingEpochLoop = _AutomaticOptimization = object  # `extended` supplies the loop's own class
+
+_LOOPS = Patch(
+    "the classes of the fit's loops",
+    "a fit with `uneven_train`",
+    "Each rank would decide alone when an epoch ends, when to validate and when to stop. They extend the loops' own.",
+)
+_LOADERS = Patch(
+    "the Trainer's preparation and length check of training loaders",
+    "they are set up",
+    "Lightning would refuse a rank without data, and pad the data of exact training.",
+)
+_HOOKS = Patch(
+    "Lightning's call of a module's hook",
+    "a fit with `uneven_train`",
+    "Ranks agree right after some hooks, before Lightning acts on what those did.",
+)
+
+
+class Observer(Protocol):
+    should_stop: bool  # as all ranks last agreed
+    validation_is_due: bool  # by the clock
+    last_step_skipped: bool  # on this rank
+    nothing_to_learn: bool  # from the last step, on all ranks
+    finds_its_place: bool  # in the data, after a resume
+
+    def fitting(self) -> AbstractContextManager[None]: ...
+    def prepare_loaders(self, loaders: list[Any], combination: str) -> list[Any] | None: ...
+    def after_setup(self, is_stateful: bool) -> None: ...
+    def all_ranks(self, subject: str, value: Any) -> list[Any]: ...
+    def agree(self, place: str) -> None: ...
+    def starting_epoch(self) -> AbstractContextManager[bool]: ...
+    def advancing(self, fetcher: Any) -> AbstractContextManager[Any]: ...
+    def after_module_hook(self, name: str, response: Any) -> Any: ...
+    def after_step(self, validated: bool) -> None: ...
+    def after_steps(self) -> None: ...
+    def after_epoch(self) -> None: ...
+
+
+@contextmanager
+def _as_agreed(trainer: pl.Trainer, observer: Observer) -> Iterator[None]:
+    """Hide a wish to stop that the other ranks have not heard of yet."""
+    if trainer.should_stop == observer.should_stop:
+        yield
+        return
+    own, trainer.should_stop = trainer.should_stop, observer.should_stop
+    try:
+        yield
+    finally:
+        trainer.should_stop = own
+
+
+class _ObservedFitLoop(_FitLoop):
+    observer: Observer
+    _setting_up = False
+
+    @property  # type: ignore[override]
+    def max_batches(self) -> int | float:
+        return vars(self)["max_batches"]
+
+    @max_batches.setter
+    def max_batches(self, own: int | float) -> None:
+        # `setup_data` goes on to work out the validation points from it.
+        vars(self)["max_batches"] = max(self.observer.all_ranks("the batch count", own)) if self._setting_up else own
+
+    @property
+    def done(self) -> bool:
+        with _as_agreed(self.trainer, self.observer):
+            return super().done
+
+    def setup_data(self) -> None:
+        if self._combined_loader is not None and not self._should_reload_train_dl:
+            return super().setup_data()
+        module = importlib.import_module(f"{namespaces_of(self.trainer)[-1]}.loops.fit_loop")
+        with ExitStack() as stack:
+            stack.enter_context(_LOADERS.set(self, "_setting_up", True))
+            stack.enter_context(_LOADERS.wrap(module, "has_len_all_ranks", self._all_sized))
+            stack.enter_context(_LOADERS.wrap(module, "_request_dataloader", partial(self._request, stack)))
+            super().setup_data()
+        loaders = [] if self._combined_loader is None else self._combined_loader.flattened
+        self.observer.after_setup(any(isinstance(each, _Stateful) for each in loaders))
+
+    def _all_sized(self, stock: Callable[..., bool]) -> Callable[..., bool]:
+        def all_sized(loader: Any, strategy: Any, allow_zero_length: bool = False) -> bool:
+            sized = sized_len(loader) is not None
+            if not all(self.observer.all_ranks("a training loader", sized)):
+                return False
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*but local rank has zero length")
+                return stock(loader, strategy, True)
+
+        return all_sized
+
+    def _request(self, stack: ExitStack, stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def request(source: Any) -> Any:
+            given = stock(source)
+            combined = given
+            if not is_lightning(given, "CombinedLoader"):
+                combined = from_lightning(self.trainer, "utilities.CombinedLoader")(given, "max_size_cycle")
+            if (loaders := self.observer.prepare_loaders(combined.flattened, combined._mode)) is None:
+                return given
+            stack.enter_context(_LOADERS.set(self.trainer._accelerator_connector, "use_distributed_sampler", False))
+            prepared = type(combined)(combined.iterables, combined._mode)
+            prepared.flattened = loaders
+            return prepared
+
+        return request
+
+    def run(self) -> None:
+        if self._combined_loader is not None and self.restarting and self._combined_loader_states_to_load:
+            # `estimated_stepping_batches` has started the loaders before their positions were restored.
+            self._load_combined_loader_states()
+            iter(self._data_fetcher)  # type: ignore[arg-type]
+        with self.observer.fitting():
+            super().run()
+
+    def on_run_start(self) -> None:
+        super().on_run_start()
+        self.observer.agree("the start of training")
+
+    def on_advance_end(self) -> None:
+        self.observer.after_steps()
+        super().on_advance_end()
+        self.observer.after_epoch()
+
+
+class _ObservedEpochLoop(_TrainingEpochLoop):
+    observer: Observer
+    _validates = False
+
+    @property
+    def done(self) -> bool:
+        with _as_agreed(self.trainer, self.observer):
+            return super().done
+
+    def reset(self) -> None:
+        if not (self.restarting and self.observer.finds_its_place):
+            return super().reset()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
+            super().reset()
+
+    def on_run_start(self, data_fetcher: Any) -> None:
+        with self.observer.starting_epoch() as needs_new_iterator:
+            before = data_fetcher.combined_loader._iterator
+            super().on_run_start(data_fetcher)
+            if needs_new_iterator and data_fetcher.combined_loader._iterator is before:
+                iter(data_fetcher)
+                data_fetcher.fetched += self.batch_progress.current.ready
+
+    def _broadcast_sigterm_tensor(self) -> None:
+        """Signals travel with the observer's agreement, for which the host need not wait for the device."""
+
+    def advance(self, data_fetcher: Any) -> None:
+        with self.observer.advancing(data_fetcher) as fetcher:
+            super().advance(fetcher)
+
+    def on_advance_end(self, data_fetcher: Any) -> None:
+        super().on_advance_end(data_fetcher)
+        self.observer.after_step(self._validates)
+
+    def _should_check_val_fx(self, data_fetcher: Any) -> bool:
+        trainer: Any = self.trainer
+        with _as_agreed(trainer, self.observer):
+            if getattr(trainer, "_val_check_time_interval", None) is None:
+                self._validates = super()._should_check_val_fx(data_fetcher)
+            else:
+                due = self.observer.validation_is_due or self.val_loop.restarted_mid_evaluation
+                with _LOOPS.set(trainer, "_last_val_time", -math.inf if due else math.inf):
+                    self._validates = super()._should_check_val_fx(data_fetcher)
+        return self._validates
+
+
+class _SkippingOptimization(_AutomaticOptimization):
+    """Lightning refuses `None` from a step on several ranks, so the strategy returns a blank loss in its place."""
+
+    observer: Observer
+
+    def run(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        outputs = super().run(*args, **kwargs)
+        return {} if self.observer.last_step_skipped else outputs
+
+    def _training_step(self, kwargs: Any) -> Any:
+        result = super()._training_step(kwargs)
+        return self.output_result_cls(None) if self.observer.nothing_to_learn else result
+
+
+@contextmanager
+def observing_fit(trainer: pl.Trainer, observer: Observer) -> Iterator[None]:
+    """The loops stay the same objects, with their progress."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+    mixins = [
+        (trainer.fit_loop, _ObservedFitLoop),
+        (epoch_loop, _ObservedEpochLoop),
+        (epoch_loop.automatic_optimization, _SkippingOptimization),
+    ]
+
+    def reporting(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def call(caller: pl.Trainer, name: str, *args: Any, **kwargs: Any) -> Any:
+            response = stock(caller, name, *args, **kwargs)
+            return observer.after_module_hook(name, response) if caller is trainer else response
+
+        return call
+
+    with ExitStack() as stack:
+        for loop, mixin in mixins:
+            stack.enter_context(_LOOPS.set(loop, "__class__", extended(type(loop), mixin)))
+            stack.enter_context(_LOOPS.set(loop, "observer", observer))
+        calls = from_lightning(trainer, "trainer.call")
+        stack.enter_context(_HOOKS.wrap(calls, "_call_lightning_module_hook", reporting))
+        yield
+
+
+def validation_time_is_up(trainer: Any) -> bool:
+    interval = getattr(trainer, "_val_check_time_interval", None)
+    return interval is not None and time.monotonic() - getattr(trainer, "_last_val_time", math.inf) >= interval
+
+
+def is_accumulating(trainer: pl.Trainer) -> bool:
+    """Return whether the current batch ends with gradients that no optimizer step has used."""
+    return trainer.fit_loop._should_accumulate()
+
+
+def epoch_is_over(trainer: pl.Trainer) -> bool:
+    return trainer.fit_loop.epoch_loop._is_training_done
+
+
+def validation_is_unfinished(trainer: pl.Trainer) -> bool:
+    """Return whether a fit is among the batches of a validation."""
+    return trainer.validating and trainer._logger_connector._first_loop_iter is not None
+
+
+def step_fetches_for_itself(fetcher: Any) -> bool:
+    """Return whether `training_step` takes `dataloader_iter`."""
+    return is_lightning(fetcher, "_DataLoaderIterDataFetcher")
+
+
+def loader_states(trainer: pl.Trainer) -> list[dict[str, Any]]:
+    """Return the positions of the training loaders that keep one."""
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else combined._state_dicts()
+
+
+def forget_loader_states(trainer: pl.Trainer) -> None:
+    """Drop the positions that a checkpoint has brought, before the loaders get them."""
+    trainer.fit_loop._combined_loader_states_to_load = []
