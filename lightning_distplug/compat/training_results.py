@@ -47,6 +47,9 @@ class TrainingResults(LocalResults):
         self._unmerged: dict[str, StepValue] = {}
         self._borrowed: dict[StepKey, Tensor] = {}
 
+    def __bool__(self) -> bool:
+        return True  # Lightning does not read empty results, which may hold other ranks' values
+
     @torch.compiler.disable
     def log(self, *args: Any, **kwargs: Any) -> None:
         self._given_batch_size = kwargs.get("batch_size")

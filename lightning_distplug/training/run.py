@@ -126,7 +126,7 @@ class Lockstep:
             self._act_on_signals()
 
     def _require_same_settings(self) -> None:
-        settings = self.agree("the start of a fit", {name: getattr(self._trainer, name) for name in _SETTINGS})
+        settings = self.agree("the start of a fit", {name: getattr(self._trainer, name, None) for name in _SETTINGS})
         for name in _SETTINGS:
             values = {rank: str(theirs[name]) for rank, theirs in enumerate(settings)}
             require_same(f"The Trainer's {name}", values, "Give every rank the same settings and checkpoint.")

@@ -119,11 +119,10 @@ def weights(model):
 
 def make_trainer(strategy="distplug", lightning=pl, **options):
     defaults = {"accelerator": "cpu", "devices": dist.get_world_size(), "num_sanity_val_steps": 0, "max_epochs": 2}
+    callbacks = options.get("callbacks") or []
+    callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
+    defaults["enable_checkpointing"] = any(isinstance(each, pl.callbacks.Checkpoint) for each in callbacks)
     return lightning.Trainer(strategy=strategy, **{**QUIET, **defaults, **options})
-
-
-def one_device(**options):
-    return make_trainer("auto", devices=1, **options)
 
 
 OWN_DATA = {"use_distributed_sampler": False, "num_sanity_val_steps": 0, "max_epochs": 2}

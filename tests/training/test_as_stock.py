@@ -116,7 +116,7 @@ def test_the_tuner_and_a_stock_checkpoint():
 
     def check():
         saver = pl.callbacks.ModelCheckpoint("stock", "{step}", every_n_train_steps=4, save_top_k=-1)
-        make_trainer("ddp", callbacks=saver, enable_checkpointing=True).fit(Model(), shuffled())
+        make_trainer("ddp", callbacks=saver).fit(Model(), shuffled())
         assert_close(fit("distplug"), fit("ddp"), atol=0, rtol=0)
 
     run_ranks(2, check, deadline=240)
@@ -130,7 +130,8 @@ def test_the_other_namespace_trains_on_uneven_data():
         from tests.training.support import OWN_DATA, by_hand, make_net
 
         class Other(pytorch_lightning.LightningModule):
-            configure_optimizers = Model.configure_optimizers
+            def configure_optimizers(self):
+                return Model.configure_optimizers(self)
 
             def training_step(self, batch):
                 self.log("rows", 1.0, on_epoch=True, reduce_fx="sum", sync_dist=True)

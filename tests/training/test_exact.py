@@ -224,7 +224,7 @@ def test_a_resume_on_another_rank_count_goes_on_with_the_next_batch(tmp_path, lo
             ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1),
             ModelCheckpoint(tmp_path, "after-{step}", save_top_k=-1),
         ]
-        result = fit(0, callbacks=savers, enable_checkpointing=True)[:2]
+        result = fit(0, callbacks=savers)[:2]
         if "max_steps" in options:
             for steps in (3, 5):
                 fit(0, max_steps=steps)[-1].save_checkpoint(tmp_path / f"ended-{steps}.ckpt")
@@ -272,7 +272,7 @@ def test_a_run_outside_the_promise_is_told(tmp_path):
                 told(model, loader)
         saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
         return [
-            told(Model(), data, callbacks=saver, enable_checkpointing=True),
+            told(Model(), data, callbacks=saver),
             told(Model(nn.BatchNorm1d(4)), data),
             told(Model(nn.Dropout()), data),
             told(Model(), DataLoader(Stream(ROWS[:8]), 4)),

@@ -175,7 +175,7 @@ def test_rank_0s_value_decides(tmp_path):
     def fit():
         savers = [ModelCheckpoint(tmp_path, f"{{epoch}}-{{{key}:.0f}}", monitor=key) for key in ("alone", "own")]
         callbacks = [*savers, EarlyStopping("alone", patience=2), EarlyStopping("own", patience=1)]
-        trainer = make_trainer(callbacks=callbacks, enable_checkpointing=True, max_epochs=5)
+        trainer = make_trainer(callbacks=callbacks, max_epochs=5)
         trainer.fit(Scores(), DataLoader(ROWS[:8], 4))
         best = [os.path.basename(each.best_model_path) for each in savers]
         return best, trainer.current_epoch, round(trainer.optimizers[0].param_groups[0]["lr"], 6)
@@ -230,7 +230,7 @@ def test_each_rank_resumes_from_its_own_position(tmp_path, stream):
             ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1),
             ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1),
         ]
-        make_trainer(callbacks=savers, enable_checkpointing=True, **OWN_DATA).fit(Watches(), stateful(stream))
+        make_trainer(callbacks=savers, **OWN_DATA).fit(Watches(), stateful(stream))
         own = numbers(shards(SIZES)[dist.get_rank()])
         for step, model in ((1, Watches()), (2, Estimates()), (3, Watches())):
             make_trainer(**OWN_DATA).fit(model, stateful(stream), ckpt_path=tmp_path / f"step={step}.ckpt")

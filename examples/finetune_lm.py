@@ -1,0 +1,77 @@
+"""Fine-tune a language model on a file's lines: python finetune_lm.py texts.txt --devices 2xcpu
+
+Kill it at any point, and start it again on any number of devices. It goes on with the next batch, and ends with the
+weights of an uninterrupted run on one device.
+"""
+
+import argparse
+from pathlib import Path
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import lightning_distplug as dp
+
+
+class LanguageModel(pl.LightningModule):
+    def __init__(self, name, lr):
+        super().__init__()
+        self.lr = lr
+        # Each rank draws its own dropout masks, so only a run without dropout can be repeated on other devices.
+        self.net = AutoModelForCausalLM.from_pretrained(name, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0).train()
+        self.net.get_input_embeddings().requires_grad_(False)
+
+    def training_step(self, batch):
+        labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+        loss, tokens = self.net(**batch, labels=labels).loss, (labels[:, 1:] != -100).sum()
+        self.log("loss", loss, batch_size=tokens, prog_bar=True)
+        return {"loss": loss, "num_items": tokens}  # the loss is a mean over tokens, and ranks have different numbers
+
+    def configure_optimizers(self):
+        trained = [each for each in self.parameters() if each.requires_grad]
+        optimizer = torch.optim.SGD(trained, self.lr, momentum=0.9)
+        decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, self.trainer.estimated_stepping_batches)
+        return [optimizer], [{"scheduler": decay, "interval": "step"}]
+
+
+def make_loader(texts, name, batch_size):
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.eos_token
+
+    def collate(lines):
+        return dict(tokenizer(lines, padding=True, truncation=True, max_length=128, return_tensors="pt"))
+
+    return DataLoader(texts, batch_size, shuffle=True, collate_fn=collate)
+
+
+def main(argv=None, **trainer_options):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("texts", type=Path, help="one text on each line")
+    parser.add_argument("--devices", default="2xcpu")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="one of the GPT-2 family")
+    parser.add_argument("--batch-size", type=int, default=8, help="of all devices together")
+    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--lr", type=float, default=3e-3)
+    parser.add_argument("--save-every", type=int, default=10, help="in steps")
+    parser.add_argument("--out", type=Path, default="finetuned", help="the checkpoint's folder")
+    args = parser.parse_args(argv)
+
+    pl.seed_everything(0)
+    texts = [line for line in args.texts.read_text(encoding="utf-8").splitlines() if line.strip()]
+    model = LanguageModel(args.model, args.lr)
+    saver = ModelCheckpoint(args.out, "latest", every_n_train_steps=args.save_every, enable_version_counter=False)
+    options = {"strategy": dp.DistPlugStrategy(exact_train=True), "logger": False, **trainer_options}
+    options["callbacks"] = [saver, *options.get("callbacks", [])]
+    trainer = dp.DistPlugTrainer(devices=args.devices, max_epochs=args.epochs, gradient_clip_val=1.0, **options)
+    latest = args.out / "latest.ckpt"
+    trainer.fit(model, make_loader(texts, args.model, args.batch_size), ckpt_path=latest if latest.exists() else None)
+    if trainer.is_global_zero:
+        model.net.save_pretrained(args.out / "model")
+    return model
+
+
+if __name__ == "__main__":
+    main()
