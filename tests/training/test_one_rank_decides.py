@@ -299,7 +299,7 @@ def test_a_validation_that_was_cut_short_is_run_again_whole(tmp_path, ranks):
     def fit(cut_in=None, checkpoint=None):
         model = Scores()
         model.cut_in = cut_in
-        trainer = make_trainer(callbacks=OnExceptionCheckpoint(tmp_path) if cut_in else None)
+        trainer = make_trainer(callbacks=OnExceptionCheckpoint(tmp_path) if cut_in == "error" else None)
         trainer.fit(model, DataLoader(ROWS[:16], 4), DataLoader(ROWS[:24], 3), ckpt_path=checkpoint)
         return model.scores
 
