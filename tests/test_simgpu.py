@@ -31,7 +31,7 @@ def test_stock_ddp_gives_one_devices_weights(hardware):
 
     def fit():
         model = Net()
-        hardware.trainer("ddp", max_epochs=2).fit(model, DataLoader(data, batch_size=4))
+        hardware.trainer("ddp_find_unused_parameters_true", max_epochs=2).fit(model, DataLoader(data, batch_size=4))
         assert model.ran_on == hardware.device
         return model.to(hardware.device).state_dict()
 

@@ -12,11 +12,11 @@ from filelock import FileLock
 
 _SOURCE = Path(__file__).with_name("device.cpp")
 _TORCH = Path(torch.__file__).parent
+_ABI = int(torch.compiled_with_cxx11_abi())
 
 
 def library_path():
-    abi = torch.compiled_with_cxx11_abi()
-    key = hashlib.sha256(f"{torch.__version__} {abi} {_SOURCE.read_text()}".encode()).hexdigest()[:16]
+    key = hashlib.sha256(f"{torch.__version__} {_ABI} {_SOURCE.read_text()}".encode()).hexdigest()[:16]
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning-distplug" / f"simgpu-{key}.so"
 
 
@@ -32,7 +32,7 @@ def build():
         if shutil.which(compiler) is None:
             return f"there is no C++ compiler named {compiler!r}"
         unfinished = library.with_suffix(".part")
-        flags = ["-std=c++20", "-shared", "-fPIC", f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
+        flags = ["-std=c++20", "-O1", "-shared", "-fPIC", f"-D_GLIBCXX_USE_CXX11_ABI={_ABI}"]
         paths = [f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}"]
         command = [compiler, *flags, *paths, _SOURCE, "-lc10", "-ltorch_cpu", "-o", unfinished]
         result = subprocess.run(command, capture_output=True, text=True, timeout=900)
