@@ -162,7 +162,7 @@ def _by_value(values: Mapping[int, str]) -> dict[str, list[int]]:
     return ranks
 
 
-NEEDS_GRADIENT, ON_DEVICE = 1, 2
+NEEDS_GRADIENT, ON_DEVICE, HAS_METADATA = 1, 2, 4
 
 
 def flags_of(tensor: Tensor, differentiable: bool, on_device: bool) -> int:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_distplug.collectives.agreement import (
+    HAS_METADATA,
     NEEDS_GRADIENT,
     ON_DEVICE,
     Agreement,
@@ -22,8 +23,10 @@ from lightning_distplug.collectives.gather import on_device
 from lightning_distplug.collectives.gather.destination import Destination, Dst, parse_destination
 from lightning_distplug.collectives.gather.leaves import ObjectLeaf, TensorLeaf, make_leaf
 from lightning_distplug.collectives.gather.on_host import HostGather, sum_on_owners
+from lightning_distplug.collectives.gather.subclassed import GatheredMetadata
 from lightning_distplug.collectives.gradients import with_gradients
 from lightning_distplug.collectives.group import CPU, Group, name_ranks
+from lightning_distplug.collectives.payload.subclasses import metadata_of, with_metadata
 from lightning_distplug.collectives.payload.tensor_bytes import Bytes
 from lightning_distplug.collectives.payload.tree import Tree
 from lightning_distplug.collectives.tracing import untraced
@@ -65,8 +68,14 @@ def gather(
         >>> gather({"loss": torch.tensor(0.5), "name": ["a", "b"]})
         {'loss': tensor([0.5000]), 'name': ['a', 'b']}
     """
-    channel = Channel.open(group)
-    return gather_over(channel, data, concat=concat, dim=dim, dst=dst, sync_grads=sync_grads, with_offset=with_offset)
+    options: dict[str, Any] = {
+        "concat": concat,
+        "dim": dim,
+        "dst": dst,
+        "sync_grads": sync_grads,
+        "with_offset": with_offset,
+    }
+    return gather_over(Channel.open(group), data, **options, keep_subclasses=True)
 
 
 def gather_over(
@@ -78,15 +87,20 @@ def gather_over(
     dst: Dst = None,
     sync_grads: bool = False,
     with_offset: bool = False,
+    keep_subclasses: bool = False,
     call: str = "gather",
     root: str | None = "data",
 ) -> Any:
-    """`gather` on an open channel. Errors speak of `call`, and name leaves as `Tree` does."""
+    """`gather` on an open channel. Errors speak of `call`, and name leaves as `Tree` does.
+
+    Without `keep_subclasses`, a tensor or array comes back plain, whatever its class was.
+    """
     with preparing(channel, call):
         destination = parse_destination(dst)
         receivers = _receivers(channel, destination, sync_grads)
         differentiable = bool(sync_grads) and torch.is_grad_enabled()
         tree, dim = Tree(data, root), operator.index(dim)
+        tree.require_rebuildable()
         facts = _option_facts(destination.rank, differentiable, bool(with_offset)).copy()
         for path, kind in tree.kinds.items():
             facts[path] = Fact(kind)
@@ -100,8 +114,13 @@ def gather_over(
             if isinstance(leaf, TensorLeaf):
                 flags = flags_of(leaf.part, differentiable, not for_one_host and channel.stays_on_device(leaf.part))
                 payload.append(leaf.pack(0 if flags & ON_DEVICE else channel.inline_limit))
-            elif channel.peers or differentiable:
-                payload.append(leaf.pack())
+            else:
+                if channel.peers or differentiable:
+                    payload.append(leaf.pack())
+                if channel.me in receivers:
+                    leaf.keep_own(destination.device)
+            if keep_subclasses and metadata_of(tree.leaves[path]):
+                flags |= HAS_METADATA
             facts[path] = leaf.fact
             numbers += leaf.size, flags
         if with_offset:
@@ -109,35 +128,47 @@ def gather_over(
     payloads: list[Sequence[Bytes]] = [()] * channel.size
     payloads[receivers.start : receivers.stop] = [payload] * len(receivers)
     agreed = agree(channel, call, facts, numbers, payloads)
-    _move(channel, agreed, leaves, receivers, bool(concat))
+    subclassed = _move(channel, agreed, leaves, receivers, bool(concat))
+    joined = {}
+    if subclassed:
+        own = {path: (metadata_of(tree.leaves[path]), leaves[path].rows) for path in subclassed}
+        metadata = GatheredMetadata(channel, call, own)
+        joined = metadata.joined({path: leaves[path].axis == 0 for path in subclassed}) if concat else {}
 
     offset = sum(agreed.numbers[-1][: channel.me]) if with_offset else None
     if channel.me not in receivers:
-        return (None, offset) if with_offset else None
-    if concat:
-        result = tree.rebuild({path: leaf.joined(destination.device) for path, leaf in leaves.items()})
+        result = None
+    elif concat:
+        wholes = {path: leaf.joined(destination.device) for path, leaf in leaves.items()}
+        wholes.update((path, with_metadata(wholes[path], each)) for path, each in joined.items())
+        result = tree.rebuild(wholes)
     else:
         pieces = {path: leaf.by_rank(destination.device) for path, leaf in leaves.items()}
+        if subclassed:
+            metadata.restore_pieces(pieces)
         result = [tree.rebuild({path: pieces[path][place] for path in leaves}) for place in range(channel.size)]
     return (result, offset) if with_offset else result
 
 
 def _move(
     channel: Channel, agreed: Agreement, leaves: dict[str, TensorLeaf | ObjectLeaf], receivers: range, concat: bool
-) -> None:
-    """Give each leaf the other ranks' parts."""
+) -> list[str]:
+    """Give each leaf the other ranks' parts. Return the paths that hold a subclass on some rank."""
     readers, columns = agreed.readers(), iter(agreed.numbers)
     host = HostGather(channel, receivers, readers)
     device_leaves: list[TensorLeaf] = []
     tracked_on_device: list[TensorLeaf] = []
     tracked_on_host: list[TensorLeaf] = []
+    subclassed = []
     for path, leaf in leaves.items():
         sizes, flags_by_rank = next(columns), next(columns)
+        flags = reduce(operator.or_, set(flags_by_rank))
+        if flags & HAS_METADATA:
+            subclassed.append(path)
         if isinstance(leaf, ObjectLeaf):
             leaf.take(readers, sizes, channel.me)
             continue
         leaf.settle(agreed.facts[path], sizes, concat)
-        flags = reduce(operator.or_, set(flags_by_rank))
         if flags & NEEDS_GRADIENT:
             (tracked_on_device if flags & ON_DEVICE else tracked_on_host).append(leaf)
         if not flags & ON_DEVICE:
@@ -156,6 +187,7 @@ def _move(
         _attach(tracked_on_device, on_device.reduce_scatter, plane)
     host.finish()
     _attach(tracked_on_host, sum_on_owners, channel)
+    return subclassed
 
 
 def _attach(leaves: Sequence[TensorLeaf], sum_gradients: Callable[..., list[Tensor]], over: object) -> None:

@@ -12,8 +12,11 @@ from torch import Tensor
 from lightning_distplug.collectives.agreement import Fact, Reader, array_fact
 from lightning_distplug.collectives.gather.layout import layout_of
 from lightning_distplug.collectives.group import CPU
+from lightning_distplug.collectives.payload.containers import refilled
 from lightning_distplug.collectives.payload.copies import moved
+from lightning_distplug.collectives.payload.object_arrays import concatenated, dtype_name
 from lightning_distplug.collectives.payload.pickling import pickled
+from lightning_distplug.collectives.payload.subclasses import plain
 from lightning_distplug.collectives.payload.tensor_bytes import (
     Bytes,
     as_dense_tensor,
@@ -38,7 +41,7 @@ class TensorLeaf:
     def __init__(self, path: str, value: Any, dim: int) -> None:
         tensor = as_dense_tensor(value, path)
         shape = tensor.shape
-        axis = _axis(path, shape, dim)
+        axis = self.axis = _axis(path, shape, dim)
         self.is_array = not isinstance(value, Tensor)
         self.fact = array_fact("an array" if self.is_array else "a tensor", tensor.dtype, shape, axis)
         self.part, self.size = (tensor, shape[axis]) if shape else (tensor.unsqueeze(0), 1)
@@ -73,39 +76,46 @@ class ObjectLeaf:
     """A list of rows, an array of text or objects, or any single object. It travels as a pickle."""
 
     def __init__(self, path: str, value: Any, dim: int, refuse_gradients: bool) -> None:
+        value = plain(value) if isinstance(value, np.ndarray) else value
         self._path, self._value, self._refuse_gradients = path, value, refuse_gradients
-        self.size = 0
+        self.size = self.axis = 0
         self.rows = len(value) if isinstance(value, list) else None
         self.fact = Fact("a list" if isinstance(value, list) else "a single object")
         if isinstance(value, np.ndarray):
-            self._axis = _axis(path, value.shape, dim)
-            self.rows = value.shape[self._axis] if value.shape else None
-            # The width of a text dtype follows its longest string, so it may differ.
-            dtype = value.dtype.type.__name__ if value.dtype.kind in "SU" else str(value.dtype)
-            self.fact = array_fact("an array of objects", dtype, value.shape, self._axis)
+            self.axis = _axis(path, value.shape, dim)
+            self.rows = value.shape[self.axis] if value.shape else None
+            self.fact = array_fact("an array of objects", dtype_name(value), value.shape, self.axis)
 
     def pack(self) -> Bytes:
         content = pickled(self._value, self._path, refuse_gradients=self._refuse_gradients)
         self.size = len(content)
         return content
 
+    def keep_own(self, device: torch.device | None) -> None:
+        """Copy this rank's value, as the others' arrive as copies."""
+        self._own = moved(self._value, device, self._path)
+
     def take(self, readers: Sequence[Reader], sizes: Sequence[int], me: int) -> None:
         self._pickles: list[memoryview | None] = list(map(Reader.take, readers, sizes))
         self._pickles[me] = None
 
     def by_rank(self, device: torch.device | None) -> list[Any]:
-        values = [self._value if content is None else pickle.loads(content) for content in self._pickles]
-        return values if device is None else [moved(value, device) for value in values]
+        return [self._own if content is None else _loaded(content, device) for content in self._pickles]
 
     def joined(self, device: torch.device | None) -> Any:
         values = self.by_rank(device)
         if isinstance(self._value, list):
-            return list(itertools.chain.from_iterable(values))
+            rows = list(itertools.chain.from_iterable(values))
+            return rows if type(self._value) is list else refilled(self._own, rows)
         if isinstance(self._value, np.ndarray):
             filled = [value for value in values if value.shape != (0,)] or values
-            join = np.ma.concatenate if isinstance(self._value, np.ma.MaskedArray) else np.concatenate
-            return join([np.atleast_1d(value) for value in filled], self._axis)
+            return concatenated([np.atleast_1d(value) for value in filled], self.axis)
         return None if all(value is None for value in values) else values
+
+
+def _loaded(content: memoryview, device: torch.device | None) -> Any:
+    value = pickle.loads(content)
+    return value if device is None else moved(value, device)
 
 
 def make_leaf(path: str, value: Any, dim: int, sync_grads: bool) -> TensorLeaf | ObjectLeaf:

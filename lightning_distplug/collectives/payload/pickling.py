@@ -4,10 +4,12 @@ import io
 import pickle
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_distplug.collectives.group import CPU
+from lightning_distplug.collectives.payload.subclasses import is_wrapper, metadata_of, plain, with_metadata
 from lightning_distplug.collectives.payload.tensor_bytes import host_bytes, is_dense
 
 
@@ -30,13 +32,22 @@ class _Pickler(pickle.Pickler):
     met_gradient = False
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) not in (Tensor, torch.nn.Parameter) or not is_dense(value):
-            return NotImplemented
-        self.met_gradient |= value.requires_grad
-        return _unpickle_tensor, (bytes(host_bytes(value)), value.dtype, tuple(value.shape), value.device.type)
+        if isinstance(value, Tensor) and (not is_dense(value) or is_wrapper(value)):
+            self.met_gradient |= value.requires_grad
+        elif (metadata := metadata_of(value)) is not None:  # numpy would lose the attributes
+            return with_metadata, (plain(value), metadata)
+        elif isinstance(value, torch.nn.Parameter):
+            self.met_gradient |= value.requires_grad
+            return torch.nn.Parameter, (value.detach(), value.requires_grad)
+        elif isinstance(value, Tensor):
+            self.met_gradient |= value.requires_grad
+            return _unpickle_tensor, (bytes(host_bytes(value)), value.dtype, tuple(value.shape), value.device.type)
+        elif type(value) is np.memmap:
+            return np.asarray, (plain(value),)
+        return NotImplemented
 
 
 def _unpickle_tensor(content: bytes, dtype: torch.dtype, shape: tuple[int, ...], device_type: str) -> Tensor:
     tensor = torch.empty(shape, dtype=dtype, device=CPU)
     host_bytes(tensor)[:] = content
-    return tensor.to(device_type)
+    return tensor.to(device_type, non_blocking=True)

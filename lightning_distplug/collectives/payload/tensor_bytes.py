@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_distplug.collectives.payload.subclasses import is_wrapper, plain
+
 Bytes = bytes | bytearray | memoryview
 
 _TORCH_READABLE = {np.dtype(code) for code in "?bBhHiIlLefdFD"}
@@ -58,11 +60,8 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 def is_numeric_array(value: Any) -> bool:
-    return (
-        type(value) is not np.ma.MaskedArray
-        and isinstance(value, (np.ndarray, np.generic))
-        and (value.dtype in _TORCH_READABLE)
-    )
+    is_array = isinstance(value, (np.ndarray, np.generic)) and not isinstance(value, np.ma.MaskedArray)
+    return is_array and value.dtype in _TORCH_READABLE
 
 
 def as_dense_tensor(value: Any, path: str) -> Tensor:
@@ -71,7 +70,9 @@ def as_dense_tensor(value: Any, path: str) -> Tensor:
         return torch.from_numpy(np.require(value, requirements=["C", "W", "E"]))
     if not is_dense(value):
         raise TypeError(f"{path} is a sparse, nested, quantized or meta tensor. Make it dense, or put it in a list.")
-    return value if type(value) is Tensor else value.as_subclass(Tensor)
+    if type(value) is not Tensor and is_wrapper(value):
+        raise TypeError(f"{path} is a {type(value).__name__}, which wraps other tensors. Pass the ones inside it.")
+    return plain(value)
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -1,11 +1,13 @@
 """Take nested data apart into named leaves, and put it together again."""
 
-import copy
-import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
+
+from lightning_distplug.collectives.payload.containers import BUILTINS, lists_are_rows, open_container, refilled
+
+__all__ = ["Tree", "open_container"]
 
 
 def _is_tensor_or_list(node: Any) -> bool:
@@ -42,7 +44,19 @@ class Tree:
         if path not in self._containers:
             return leaves[path]
         container, paths = self._containers[path]
-        return _refilled(container, [self.rebuild(leaves, child) for child in paths])
+        children = [self.rebuild(leaves, child) for child in paths]
+        try:
+            return refilled(container, children)
+        except Exception as error:
+            raise TypeError(
+                f"{path} is a {type(container).__name__}, which cannot be rebuilt around other values ({error}). "
+                "Use a dict, a tuple or a dataclass."
+            ) from error
+
+    def require_rebuildable(self) -> None:
+        """Raise now what `rebuild` would raise later."""
+        if any(type(container) not in BUILTINS for container, _ in self._containers.values()):
+            self.rebuild(self.leaves)
 
     def _walk(self, node: Any, path: str, is_leaf: Callable[[Any], bool]) -> None:
         if path in self.leaves or path in self.kinds:
@@ -53,34 +67,6 @@ class Tree:
             return
         self.kinds[path], children = opened
         self._containers[path] = (node, [path + step for step, _ in children])
+        has_rows = lists_are_rows(node)
         for step, child in children:
-            self._walk(child, path + step, is_leaf)
-
-
-def open_container(node: Any) -> tuple[str, list[tuple[str, Any]]] | None:
-    """Return what kind of container `node` is and the step to each child, or `None` if it is none."""
-    if isinstance(node, Mapping):
-        return "a dict", [(f'["{key}"]' if isinstance(key, str) else f"[{key!r}]", node[key]) for key in node]
-    if isinstance(node, tuple) and hasattr(node, "_fields"):
-        return f"a {type(node).__name__}", [(f".{name}", getattr(node, name)) for name in node._fields]
-    if isinstance(node, (tuple, list)):
-        kind = "a list" if isinstance(node, list) else "a tuple"
-        return kind, [(f"[{index}]", child) for index, child in enumerate(node)]
-    if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        names = [field.name for field in dataclasses.fields(node)]
-        return f"a {type(node).__name__}", [(f".{name}", getattr(node, name)) for name in names]
-    return None
-
-
-def _refilled(container: Any, children: list[Any]) -> Any:
-    if isinstance(container, Mapping):
-        mapping = copy.copy(container) if isinstance(container, MutableMapping) else {}
-        for key, child in zip(container, children, strict=True):
-            mapping[key] = child
-        return mapping
-    if isinstance(container, (tuple, list)):
-        return type(container)(*children) if hasattr(container, "_fields") else type(container)(children)
-    instance = copy.copy(container)  # not `replace`, which would run `__post_init__` a second time
-    for field, child in zip(dataclasses.fields(container), children, strict=True):
-        object.__setattr__(instance, field.name, child)
-    return instance
+            self._walk(child, path + step, _is_tensor_or_list if has_rows and isinstance(child, list) else is_leaf)

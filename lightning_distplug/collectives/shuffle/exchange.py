@@ -10,9 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_distplug.collectives.agreement import NEEDS_GRADIENT, ON_DEVICE, Agreement, Fact, agree, flags_of
+from lightning_distplug.collectives.agreement import NEEDS_GRADIENT, ON_DEVICE, Agreement, Fact, agree, flags_of, share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.gradients import with_gradients
+from lightning_distplug.collectives.payload.copies import moved
+from lightning_distplug.collectives.payload.metadata import shuffled_metadata
+from lightning_distplug.collectives.payload.subclasses import Metadata, with_metadata
 from lightning_distplug.collectives.payload.tensor_bytes import row_bytes
 from lightning_distplug.collectives.shuffle import inline
 from lightning_distplug.collectives.shuffle.moving import move_on_device, move_on_host
@@ -35,6 +38,7 @@ class Exchange:
         inverse: bool = False,
     ) -> None:
         self._channel, self._call, self._samples = channel, call, samples
+        self._indices, self._sizes, self._inverse = indices, sizes, inverse
         # Among many ranks, most get no row of ours, and each would get a slot as long as the fullest.
         self._widest_inline_row = channel.inline_limit // (max(sizes) or 1) if channel.has_few_ranks else 0
         route = Route.of(indices, sizes, channel.me)
@@ -47,7 +51,8 @@ class Exchange:
                 inline.pack_rows(tensor, self._route.out, self._payloads)
 
     def agree(self, seed: int, permutation_name: str) -> Agreement:
-        channel, facts, numbers = self._channel, self._samples.facts(), [self._samples.count, seed]
+        channel, facts = self._channel, self._samples.facts()
+        numbers = [self._samples.count, seed, len(self._samples.metadata)]
         facts["the permutation"] = Fact(permutation_name)
         for tensor in self._samples.tensors.values():
             numbers.append(flags_of(tensor, torch.is_grad_enabled(), channel.stays_on_device(tensor)))
@@ -59,7 +64,7 @@ class Exchange:
     def finish(self, agreed: Agreement) -> Any:
         samples, channel, into = self._samples, self._channel, self._route.into
         has_payloads = self._widest_inline_row or any(leaf.objects is not None for leaf in samples.leaves.values())
-        readers, columns = agreed.readers() if has_payloads else [], iter(agreed.numbers[2:])
+        readers, columns = agreed.readers() if has_payloads else [], iter(agreed.numbers[3:])
         pickles: dict[str, list[memoryview]] = {}
         self._results: dict[str, Tensor] = {}
         self._sources: dict[str, tuple[Route, Tensor]] = {}
@@ -95,13 +100,33 @@ class Exchange:
             plane = channel.device_plane(tensors, not self._tracked.isdisjoint(on_device))
             self._move(on_device, partial(move_on_device, plane))
         self._move(on_host, partial(move_on_host, channel))
+        metadata = self._shuffled_metadata() if any(agreed.numbers[2]) else {}
 
         rebuilt = samples.tree.leaves.copy()
         for path, leaf in samples.leaves.items():
             # Only now, so that an object that fails to load here leaves no other rank waiting in the transfer.
             objects = inline.unpack_objects(pickles[path], into) if path in pickles else []
             rebuilt[path] = leaf.rebuild(objects, [self._results[name] for name in leaf.tensors])
+            rebuilt[path] = with_metadata(rebuilt[path], metadata.get(path))
         return samples.tree.rebuild(rebuilt)
+
+    def _shuffled_metadata(self) -> dict[str, Metadata | None]:
+        """Return the class and attributes for each leaf that is a subclass on some rank, in a round of its own."""
+        channel, sizes = self._channel, self._sizes
+        everyone = share(channel, self._call, self._samples.metadata)
+        everyone[channel.me] = moved(everyone[channel.me], None)
+        order, first = self._indices.argsort() if self._inverse else self._indices, sum(sizes[: channel.me])
+        rows = order[first : first + sizes[channel.me]].tolist()
+        filled = [place for place, size in enumerate(sizes) if size] or [channel.me]
+        return {
+            path: shuffled_metadata(
+                f"{self._call}: {path}",
+                {channel.ranks[place]: everyone[place].get(path) for place in filled},
+                [sizes[place] for place in filled],
+                rows,
+            )
+            for path in sorted(set().union(*everyone))
+        }
 
     def _is_small(self, tensor: Tensor) -> bool:
         return 0 < row_bytes(tensor) <= self._widest_inline_row

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 from lightning_distplug.collectives.agreement import Fact, array_fact
+from lightning_distplug.collectives.payload.containers import refilled
+from lightning_distplug.collectives.payload.object_arrays import concatenated, dtype_name
+from lightning_distplug.collectives.payload.subclasses import metadata_of, plain
 from lightning_distplug.collectives.payload.tensor_bytes import as_dense_tensor, is_numeric_array, upload
 from lightning_distplug.collectives.payload.tree import Tree, open_container
 from lightning_distplug.collectives.voxels import Voxels
@@ -30,6 +33,9 @@ class Leaf:
         self.value = value
         self.tensors: dict[str, Tensor] = {}
 
+    def fact(self) -> Fact:
+        return Fact(self.kind)
+
     def rebuild(self, objects: list[Any], tensors: list[Tensor]) -> Any:
         raise NotImplementedError
 
@@ -44,11 +50,8 @@ class _Dense(Leaf):
     def rebuild(self, objects: list[Any], tensors: list[Tensor]) -> Any:
         if not isinstance(self.value, Tensor):
             return tensors[0].numpy()
-        if (
-            self.value.ndim == 4
-            and not self.value.is_contiguous()
-            and self.value.is_contiguous(memory_format=torch.channels_last)
-        ):
+        (source,) = self.tensors.values()
+        if source.ndim == 4 and not source.is_contiguous() and source.is_contiguous(memory_format=torch.channels_last):
             return tensors[0].contiguous(memory_format=torch.channels_last)
         return tensors[0]
 
@@ -61,9 +64,22 @@ class _Objects(Leaf):
         self.objects, self.count = list(value), len(value)
 
     def rebuild(self, objects: list[Any], tensors: list[Tensor]) -> Any:
-        if isinstance(self.value, np.ndarray):
-            return np.array(objects, dtype=object if self.value.dtype == object else None)
-        return type(self.value)(objects)
+        return refilled(self.value, objects)
+
+
+class _ObjectArray(Leaf):
+    kind = "an array of objects"
+
+    def __init__(self, value: np.ndarray) -> None:
+        super().__init__(plain(value))
+        # Slices keep the dtype, the mask and the other dimensions, which single elements would not.
+        self.objects, self.count = [self.value[row : row + 1] for row in range(len(value))], len(value)
+
+    def fact(self) -> Fact:
+        return array_fact(self.kind, dtype_name(self.value), self.value.shape)
+
+    def rebuild(self, objects: list[Any], tensors: list[Tensor]) -> Any:
+        return concatenated([self.value[:0], *objects])
 
 
 class _Jagged(Leaf):
@@ -122,6 +138,8 @@ class _Sparse(Leaf):
 
 
 def _may_hold_samples(node: Any) -> bool:
+    if isinstance(node, torch.Size):
+        return False
     if isinstance(node, (Tensor, np.ndarray, Voxels, list, tuple)):
         return True
     opened = open_container(node)
@@ -129,7 +147,7 @@ def _may_hold_samples(node: Any) -> bool:
 
 
 def _is_leaf(node: Any) -> bool:
-    if type(node) in (list, tuple):
+    if isinstance(node, list) or type(node) is tuple:
         return not any(map(_may_hold_samples, node))
     return isinstance(node, (Tensor, Voxels))
 
@@ -143,8 +161,10 @@ def _make_leaf(path: str, value: Any) -> Leaf | None:
     if isinstance(value, (Tensor, np.ndarray)):
         if value.ndim == 0:
             return None
-        return _Dense(path, value) if isinstance(value, Tensor) or is_numeric_array(value) else _Objects(value)
+        return _Dense(path, value) if isinstance(value, Tensor) or is_numeric_array(value) else _ObjectArray(value)
     # Collating turns numbers into tensors, so a tuple of them is an option such as a size.
+    if isinstance(value, torch.Size):
+        return None
     if isinstance(value, tuple) and value and all(item is None or isinstance(item, numbers.Number) for item in value):
         return None
     return _Objects(value) if isinstance(value, (list, tuple)) else None
@@ -155,6 +175,7 @@ class Samples:
 
     def __init__(self, batch: Any, root: str) -> None:
         self.tree = Tree(batch, root, _is_leaf)
+        self.tree.require_rebuildable()
         self.leaves: dict[str, Leaf] = {}
         self.tensors: dict[str, Tensor] = {}
         self.count, first, empty_lists = 0, root, {}
@@ -177,6 +198,7 @@ class Samples:
             self.leaves.update(empty_lists)
         if not self.leaves:
             raise ValueError(f"{root} holds no samples. Pass a tensor whose first dimension is the batch.")
+        self.metadata = {path: each for path in self.leaves if (each := metadata_of(self.tree.leaves[path]))}
 
     def facts(self) -> dict[str, Fact]:
         facts = dict.fromkeys(self.tree.leaves, _SHARED)
@@ -184,7 +206,7 @@ class Samples:
             facts[path] = Fact(kind)
         for path, leaf in self.leaves.items():
             if path not in leaf.tensors:
-                facts[path] = Fact(leaf.kind)
+                facts[path] = leaf.fact()
             for name, tensor in leaf.tensors.items():
                 facts[name] = array_fact(leaf.kind, tensor.dtype, tensor.shape)
         return facts
