@@ -7,6 +7,7 @@ from lightning_distplug import optimizations
 from lightning_distplug.callbacks.batch_shuffle import BatchShuffle
 from lightning_distplug.callbacks.gather_outputs import GatherOutputs
 from lightning_distplug.callbacks.rank_logging import RankLogging
+from lightning_distplug.callbacks.write_outputs import WriteOutputs, read_outputs
 from lightning_distplug.collectives.agreement import CollectiveError
 from lightning_distplug.collectives.gather import gather
 from lightning_distplug.collectives.gather.drop_ins import evenly_divisible_all_gather, string_list_all_gather
@@ -40,6 +41,7 @@ __all__ = [
     "RankLogging",
     "RemoteDevice",
     "Voxels",
+    "WriteOutputs",
     "determine_root_gpu_device",
     "evenly_divisible_all_gather",
     "gather",
@@ -49,6 +51,7 @@ __all__ = [
     "parse_devices",
     "parse_gpu_ids",
     "parse_tpu_cores",
+    "read_outputs",
     "shard",
     "shuffle",
     "string_list_all_gather",

@@ -13,6 +13,7 @@ from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCL
 from lightning.pytorch.strategies import StrategyRegistry
 from lightning_utilities.core.imports import RequirementCache
 
+from lightning_distplug.callbacks.write_outputs import WriteOutputs
 from lightning_distplug.devices.errors import DeviceError
 from lightning_distplug.optimizations import Optimization
 from lightning_distplug.strategy.distplug import DistPlugStrategy
@@ -25,7 +26,8 @@ _MISSING_EXTRA = (
 )
 _MORE_HELP = """\
 For the strategy's options, run `distplug fit --trainer.strategy.help DistPlugStrategy`.
-For a callback's, run `distplug fit --trainer.callbacks.help RankLogging` (or BatchShuffle, or GatherOutputs)."""
+For a callback's, run `distplug fit --trainer.callbacks.help RankLogging`
+(or BatchShuffle, GatherOutputs or WriteOutputs)."""
 _USAGE = """\
 usage: distplug {fit,validate,test,predict} --config FILE [flags]
        distplug demo [flags]
@@ -46,7 +48,8 @@ _MISREAD_NUMBER = re.compile(r"[-+]?[1-9][\d_]*(:[0-5]?\d)+|0+[1-7][0-7]+")
 class DistPlugCLI(LightningCLI):
     """A `LightningCLI` whose `trainer.devices` takes a device string. It takes the same arguments.
 
-    Numbers that yaml would turn into others (`1:2` into 62, `010` into 8) are kept as they were typed.
+    Numbers that yaml would turn into others (`1:2` into 62, `010` into 8) are kept as they were typed. With
+    `WriteOutputs`, `predict` keeps no predictions in memory unless `return_predictions` says so.
     """
 
     def __init__(
@@ -96,6 +99,13 @@ class DistPlugCLI(LightningCLI):
             if refusals:
                 raise refusals[0] from None
             raise
+
+    def before_predict(self) -> None:
+        # The command drops the list that predict would collect.
+        options, callbacks = self.config_init["predict"], self.trainer.callbacks  # type: ignore[attr-defined]
+        writes = any(isinstance(each, WriteOutputs) and "predict" in each.stages for each in callbacks)
+        if writes and options.get("return_predictions") is None:
+            options["return_predictions"] = False
 
 
 def main(argv: Sequence[str] | None = None) -> None:

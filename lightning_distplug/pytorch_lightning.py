@@ -34,4 +34,8 @@ class RankLogging(dp.RankLogging, pl.Callback):  # type: ignore[no-redef, misc]
     __doc__ = dp.RankLogging.__doc__
 
 
+class WriteOutputs(dp.WriteOutputs, pl.Callback):  # type: ignore[no-redef, misc]
+    __doc__ = dp.WriteOutputs.__doc__
+
+
 DistPlugStrategy.register_strategies(StrategyRegistry)

@@ -15,17 +15,20 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_distplug.collectives.agreement import share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.gather.destination import parse_destination
-from lightning_distplug.compat.loaders import pads
+from lightning_distplug.compat.loaders import is_indexed
 from lightning_distplug.compat.namespaces import require_namespace_of
 from lightning_distplug.compat.patches import Patch
 from lightning_distplug.compat.results import log_shared_values
 from lightning_distplug.compat.run_end import until_run_ends
 from lightning_distplug.compat.trainer_state import active_loaders, group_of, runs_in_child
+from lightning_distplug.lockstep.stand_in import is_stand_in
 from lightning_distplug.outputs.joining import Outputs
+from lightning_distplug.outputs.lists import known_samples
 from lightning_distplug.outputs.parent_process import ResultForParent
-from lightning_distplug.outputs.sample_order import Recorder, recorded, recorder_of
+from lightning_distplug.outputs.sample_order import Recorder, StreamRecorder, recorded, recorder_of
+from lightning_distplug.outputs.stages import STAGES, read_stages, stage_of
+from lightning_distplug.sharding.streams import StreamShard
 
-_STAGES = ("validate", "test", "predict")
 _RECORDING = Patch(
     "the strategy's `process_dataloader`", "`GatherOutputs` is set up", "It records each batch's indices."
 )
@@ -42,15 +45,12 @@ class GatherOutputs(pl.Callback):
         dst: Where the outputs go: a device on every rank ("cpu"), or one rank's ("rank:0/cpu").
     """
 
-    def __init__(self, stages: Sequence[str] | str = _STAGES, dst: str | int = "cpu") -> None:
-        names = stages.split(",") if isinstance(stages, str) else stages
-        self.stages = tuple(str(name).strip().lower() for name in names)
-        if not self.stages or not set(self.stages) <= set(_STAGES):
-            raise ValueError(f"stages={stages!r} is not valid. Name one or more of {', '.join(map(repr, _STAGES))}.")
+    def __init__(self, stages: Sequence[str] | str = STAGES, dst: str | int = "cpu") -> None:
+        self.stages = read_stages(stages)
         self.dst = dst
         self._rank = parse_destination(dst).rank
         self._outputs: list[Any] = []
-        self._collecting: list[tuple[Outputs, Recorder | None]] = []
+        self._collecting: list[tuple[Outputs, Recorder | StreamRecorder | None]] = []
         self._for_parent = ResultForParent()
         self._until_teardown = ExitStack()
 
@@ -64,11 +64,11 @@ class GatherOutputs(pl.Callback):
         require_namespace_of(trainer, self)
         if self._rank is not None and self._rank >= trainer.world_size:
             raise ValueError(f"dst={self.dst!r} names no rank: there are {trainer.world_size}. Name a lower one.")
-        self._for_parent.start_run(runs_in_child(trainer), replaces=_stage(trainer) in self.stages)
-        if _stage(trainer) in self.stages:
+        self._for_parent.start_run(runs_in_child(trainer), replaces=stage_of(trainer) in self.stages)
+        if stage_of(trainer) in self.stages:
 
             def recording(process: Any) -> Any:
-                return lambda loader: process(loader if trainer.training else recorded(loader))
+                return lambda loader: process(loader if trainer.training else _recorded(loader))
 
             self._until_teardown = until_run_ends(trainer)
             self._until_teardown.enter_context(_RECORDING.wrap(trainer.strategy, "process_dataloader", recording))
@@ -76,23 +76,23 @@ class GatherOutputs(pl.Callback):
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._until_teardown.close()
         holds_for_host = trainer.local_rank == 0 if self._rank is None else trainer.global_rank == self._rank
-        if runs_in_child(trainer) and holds_for_host and _stage(trainer) in self.stages:
+        if runs_in_child(trainer) and holds_for_host and stage_of(trainer) in self.stages:
             self._for_parent.leave(self._outputs)
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         self._collecting = []
 
     def on_sanity_check_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if _stage(trainer) in self.stages:
+        if stage_of(trainer) in self.stages:
             self._outputs = []
 
     def _start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if _stage(trainer) not in self.stages:
+        if stage_of(trainer) not in self.stages:
             return
         loaders, sequential = active_loaders(trainer)
         recorders = [recorder_of(loader) for loader in loaders]
         if not sequential:  # one step has a batch of each loader
-            if trainer.world_size > 1 and any(each is not None and pads(each.sampler) for each in recorders):
+            if trainer.world_size > 1 and any(each is not None and each.pads for each in recorders):
                 rank_zero_warn(
                     "GatherOutputs cannot take repeated samples out of, or sort, a CombinedLoader that is not "
                     'sequential. Use strategy="distplug", which repeats none.'
@@ -110,9 +110,10 @@ class GatherOutputs(pl.Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._collecting:
+        if self._collecting and not is_stand_in(trainer):
             collected, recorder = self._collecting[dataloader_idx]
-            collected.add(outputs, None if recorder is None else recorder.origin(batch_idx))
+            origin = None if recorder is None else recorder.origin(collected.steps)
+            collected.add(outputs, origin, known_samples(origin, batch))
 
     def _finish(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not self._collecting:
@@ -134,7 +135,7 @@ class GatherOutputs(pl.Callback):
         error, returned = None, []
         try:
             if holds:
-                returned = [_numbers(hook(each, _stage(trainer), index)) for index, each in enumerate(self._outputs)]
+                returned = [_numbers(hook(each, stage_of(trainer), index)) for index, each in enumerate(self._outputs)]
         except Exception as caught:
             error = caught
         reason = None if error is None else "".join(traceback.format_exception_only(error)).strip()
@@ -154,9 +155,9 @@ class GatherOutputs(pl.Callback):
         }
 
 
-def _stage(trainer: pl.Trainer) -> str:
-    assert trainer.state.fn is not None
-    return "validate" if trainer.state.fn == "fit" else trainer.state.fn.value
+def _recorded(loader: Any) -> Any:
+    """Other streams come in rank order, which needs no record."""
+    return recorded(loader, "GatherOutputs") if is_indexed(loader) or isinstance(loader, StreamShard) else loader
 
 
 def _numbers(returned: Any) -> dict[str, float]:

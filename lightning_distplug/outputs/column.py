@@ -13,13 +13,7 @@ from lightning_distplug.collectives.agreement import CollectiveError
 from lightning_distplug.collectives.group import CPU, name_ranks
 from lightning_distplug.collectives.payload.copies import moved
 from lightning_distplug.collectives.payload.tensor_bytes import from_buffer, host_bytes, is_dense
-
-
-def is_rows(node: Any) -> bool:
-    """Lists are rows, and so is the tuple that a DataLoader collates strings into."""
-    if type(node) is tuple:
-        return len(node) > 0 and all(isinstance(each, str) for each in node)
-    return isinstance(node, list)
+from lightning_distplug.outputs.lists import AMBIGUOUS, Reading, has_rows, is_rows, read_list
 
 
 @dataclass
@@ -30,6 +24,12 @@ class Summary:
     per_sample: bool = True  # each batch gave a row for each of its samples
     per_batch: bool = True  # each batch gave a single value
     holds_padding: bool = False  # a repeated sample is in some row that had to stay
+    readings: set[Reading] = field(default_factory=set)  # of each batch's list
+    lengths: set[int] = field(default_factory=set)  # of the lists that may be parts
+
+    @property
+    def is_parts(self) -> bool:
+        return len(self.lengths) == 1 and Reading.ROWS not in self.readings and Reading.PARTS in self.readings
 
     @classmethod
     def merge(cls, subject: str, summaries: Mapping[int, "Summary"]) -> "Summary":
@@ -41,7 +41,11 @@ class Summary:
             all(part.per_sample for part in parts),
             all(part.per_batch for part in parts),
             any(part.holds_padding for part in parts),
+            set().union(*(part.readings for part in parts)),
+            set().union(*(part.lengths for part in parts)),
         )
+        if merged.readings == {Reading.EITHER} and len(merged.lengths) == 1:
+            raise CollectiveError(f"{subject} {AMBIGUOUS}")
         if len(merged.kinds) > 1 and merged.kinds != {"None", "a single object"}:
             sides = (
                 f"{kind} on {name_ranks(rank for rank, part in summaries.items() if kind in part.kinds)}"
@@ -61,21 +65,20 @@ class Column:
         self._tensor_shapes: list[torch.Size] = []
         self._other_rows: list[Any] = []
         self._padding = 0  # repeated samples, which always come last
+        self.counts: list[int] = []  # of each batch's rows
 
-    @staticmethod
-    def count_rows(value: Any) -> int:
-        return len(value) if _has_rows(value) else 1
-
-    def add(self, value: Any, samples: int | None, padding: int) -> None:
-        if padding and padding == samples:
-            return
+    def add(self, value: Any, samples: int | None, padding: int, known_samples: int | None) -> None:
         summary, rows = self.summary, _as_rows(value)
+        self.counts.append(len(rows))
+        summary.readings.add(read_list(value, known_samples) if isinstance(value, list) else Reading.ROWS)
+        if Reading.ROWS not in summary.readings:
+            summary.lengths.add(len(value))
         summary.per_sample &= len(rows) == samples
-        summary.per_batch &= not _has_rows(value)
+        summary.per_batch &= not has_rows(value)
         summary.holds_padding |= padding > 0
         self._padding += padding
         if isinstance(rows, list):
-            summary.kinds.add("None" if value is None else "a list" if _has_rows(value) else "a single object")
+            summary.kinds.add("None" if value is None else "a list" if has_rows(value) else "a single object")
             self._other_rows.append(moved(rows, CPU))
             return
         if rows.shape == (0,) and summary.row_shapes:
@@ -93,6 +96,10 @@ class Column:
         else:
             self._other_rows.append(rows)
 
+    def lists(self) -> list[Any]:
+        """Return each batch's list."""
+        return self._other_rows
+
     def rows(self, agreed: Summary) -> Any:
         """Return this rank's rows as one leaf for `gather`."""
         ragged = len(agreed.row_shapes) > 1  # such as batches that were padded to different lengths
@@ -109,10 +116,6 @@ class Column:
         else:
             rows = np.concatenate(self._other_rows) if self._other_rows else agreed.empty
         return rows[: -self._padding] if self._padding and agreed.per_sample else rows
-
-
-def _has_rows(value: Any) -> bool:
-    return is_rows(value) or (isinstance(value, (Tensor, np.ndarray)) and value.ndim > 0)
 
 
 def _as_rows(value: Any) -> Any:

@@ -13,7 +13,8 @@ from lightning_distplug.collectives.gather import gather_over
 from lightning_distplug.collectives.gather.destination import Dst, parse_destination
 from lightning_distplug.collectives.group import CPU
 from lightning_distplug.collectives.payload.tree import Tree
-from lightning_distplug.outputs.column import Column, Summary, is_rows
+from lightning_distplug.outputs.column import Column, Summary
+from lightning_distplug.outputs.lists import count_rows, is_rows
 from lightning_distplug.outputs.sample_order import Origin
 
 _CALL = "GatherOutputs"
@@ -26,34 +27,39 @@ class _Report(NamedTuple):
     columns: dict[str, Summary]
     span: tuple[int, int] | None  # the first and last sample, if this rank's are in order
     indexed: bool
+    streamed: bool
 
 
 class Outputs:
     """One loader's outputs on this rank."""
 
-    def __init__(self, spans_ranks: bool) -> None:
-        self._spans_ranks = spans_ranks
+    def __init__(self, spans_ranks: bool, root: str = "outputs") -> None:
+        self.steps = 0
+        self._spans_ranks, self._root = spans_ranks, root
         self._skeleton: Tree | None = None
         self._columns: dict[str, Column] = {}
+        self._batches: list[tuple[Origin | None, int | None]] = []  # what `add` was told of each that has rows
         self._indices: list[Any] = []  # for each batch, without padding
         self._problem: str | None = None  # kept for `join`, where every rank can raise it
 
-    def add(self, output: Any, origin: Origin | None) -> None:
-        if output is None:
+    def add(self, output: Any, origin: Origin | None, known_samples: int | None) -> None:
+        self.steps += 1
+        if output is None or (origin is not None and origin.padding >= (origin.size or 1)):
             return
-        tree = Tree(output, "outputs", is_rows)
+        tree = Tree(output, self._root, is_rows)
         if self._skeleton is None:
-            self._skeleton = Tree(tree.rebuild(dict.fromkeys(tree.leaves, 0)), "outputs", is_rows)
+            self._skeleton = Tree(tree.rebuild(dict.fromkeys(tree.leaves, 0)), self._root, is_rows)
             self._columns = {path: Column() for path in sorted(tree.leaves)}
         if odd := tree.leaves.keys() ^ self._columns.keys():
             self._problem = f"only some steps return {min(odd)}. Return the same structure from each step, or None."
             return
-        indices, count, padding = origin or (None, None, 0)
+        indices, count, padding, _ = origin or Origin(None, None)
         if origin is not None and count is None:  # the dataset made the batch, and its rows share one index
-            count = max(map(Column.count_rows, tree.leaves.values()), default=1)
-            indices, padding = None if indices is None else np.full(count, indices[0]), count * padding
+            count = max(map(count_rows, tree.leaves.values()), default=1)
+            indices = None if indices is None else np.full(count, indices[0])
         for path, leaf in tree.leaves.items():
-            self._columns[path].add(leaf, count, padding)
+            self._columns[path].add(leaf, count, padding, known_samples)
+        self._batches.append((origin, known_samples))
         self._indices.append(None if indices is None else indices[: len(indices) - padding])
 
     def join(self, channel: Channel, dst: Dst) -> Any:
@@ -78,14 +84,34 @@ class Outputs:
         del indices
         joined = {}
         for path, summary in summaries.items():
-            _check_rows(path, summary, reordered=order is not None)
-            rows = self._columns.pop(path, Column()).rows(summary)
+            column = self._columns.pop(path, Column())
+            if summary.is_parts:
+                joined[path] = self._join_parts(channel, dst, path, column)
+                continue
+            sorting = order if summary.per_sample else None
+            if order is not None and sorting is None and all(report.streamed for report in reports.values()):
+                sorting = self._order_of_batches(channel, column)
+            _check_rows(path, summary, reordered=order is not None and sorting is None)
+            rows = column.rows(summary)
+            del column
             if channel.peers or parse_destination(dst).device not in (None, CPU):
                 rows = gather_over(channel, rows, dst=dst, call=_CALL, root=path)
-            if rows is not None and order is not None and summary.per_sample:
-                rows = [rows[index] for index in order.tolist()] if isinstance(rows, list) else rows[order]
+            if rows is not None and sorting is not None:
+                rows = [rows[index] for index in sorting.tolist()] if isinstance(rows, list) else rows[sorting]
             joined[path] = rows if summary.kinds != {"None"} else None
         return skeleton.rebuild(joined)
+
+    def _join_parts(self, channel: Channel, dst: Dst, path: str, column: Column) -> list[Any]:
+        """Join a list such as `[prediction, target]`, which only all batches together have shown to be one."""
+        parts = Outputs(self._spans_ranks, path)
+        for entries, (origin, known_samples) in zip(column.lists(), self._batches, strict=True):
+            parts.add(tuple(entries), origin, known_samples)
+            entries.clear()
+        return list(parts.join(channel, dst))
+
+    def _order_of_batches(self, channel: Channel, column: Column) -> np.ndarray:
+        starts = np.array([origin.indices[0] for origin, _ in self._batches], np.int64)  # type: ignore[index, union-attr]
+        return gather_over(channel, starts.repeat(np.array(column.counts, np.int64)), call=_CALL).argsort(kind="stable")
 
     def _local_indices(self) -> np.ndarray | None:
         parts, self._indices = self._indices, []
@@ -105,13 +131,14 @@ class Outputs:
             columns={path: column.summary for path, column in self._columns.items()},
             span=(indices[0], indices[-1]) if in_order and indices is not None else None,
             indexed=indices is not None,
+            streamed=all(origin is not None and origin.streamed for origin, _ in self._batches),
         )
 
     def _borrow_skeleton(self, channel: Channel, lender: int) -> Tree:
         own = self._skeleton
         lent = own.rebuild(own.leaves) if own is not None and channel.ranks[channel.me] == lender else None
         lent = share(channel, _CALL, lent)[channel.ranks.index(lender)]
-        return own or Tree(lent, "outputs", is_rows)
+        return own or Tree(lent, self._root, is_rows)
 
     def _order(self, channel: Channel, reports: Sequence[_Report], indices: np.ndarray | None) -> np.ndarray | None:
         """Return what sorts the gathered rows, or `None` if they stay in rank order."""

@@ -1,66 +1,151 @@
 """Learn which samples each batch held, and which of them a DistributedSampler added as padding."""
 
+import itertools
+import math
 import operator
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import DistributedSampler
 
 from lightning_distplug.compat.loaders import index_sampler, is_indexed, pads, with_index_sampler
-from lightning_distplug.sharding.shard import Shard, counts_up
+from lightning_distplug.sharding.shard import Shard
+from lightning_distplug.sharding.streams import StreamShard, sample_count
+
+Indices = range | np.ndarray
 
 
 class Origin(NamedTuple):
     """Where one batch came from."""
 
-    indices: range | np.ndarray | None  # in the dataset; `None` if its keys are not numbers
+    indices: Indices | None  # in the dataset or stream; `None` if its keys are not numbers
     size: int | None  # `None` if the dataset's item is the whole batch
-    padding: int  # how many of the last samples are repeats
+    padding: int = 0  # how many of the last samples are repeats
+    streamed: bool = False  # then the size is a guess
 
 
-class Recorder:
-    """Stands in for a batch sampler and notes what it yields, which workers fetch ahead of the steps."""
+class Skipping(NamedTuple):
+    """Leaves samples out of a pass."""
+
+    known: Callable[[Indices], np.ndarray]  # a flag for each
+    limit: Callable[[], int | float]  # of batches, which Lightning would count after the skipping
+
+
+class _Recording:
+    """Notes each batch's origin as it is drawn, which is ahead of the steps."""
+
+    spans_ranks = False  # whether all ranks number the same samples
+    pads = False
+    skipping: Skipping | None = None
+    skipped = 0  # samples, in this pass
 
     def __init__(self, source: Any) -> None:
-        self._source = source
-        self.sampler = getattr(source, "sampler", source)  # where Lightning calls `set_epoch`
-        # Other samplers may number the samples of each rank's own dataset.
-        self.spans_ranks = isinstance(source, Shard) or isinstance(self.sampler, DistributedSampler)
+        self.source = source
         self._origins: deque[Origin] = deque()
-        self._taken = 0
+        self._forgotten = 0
 
     def __len__(self) -> int:
-        return len(self._source)
+        return len(self.source)
 
     def __iter__(self) -> Iterator[Any]:
-        self._origins, self._taken = deque(), 0
-        return self._recording(iter(self._source), self._origins)
+        self._origins, self._forgotten, self.skipped = deque(), 0, 0
+        batches, limit = iter(self.source), math.inf if self.skipping is None else self.skipping.limit()
+        return self._record(batches if math.isinf(limit) else itertools.islice(batches, int(limit)), self._origins)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "source" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.source, name)
+
+    def origin(self, step: int) -> Origin | None:
+        """Return the origin of this rank's `step`-th batch, and forget all before it."""
+        while self._origins and self._forgotten < step:
+            self._origins.popleft()
+            self._forgotten += 1
+        return self._origins[0] if self._origins else None
+
+    def _record(self, batches: Iterator[Any], origins: deque[Origin]) -> Iterator[Any]:
+        raise NotImplementedError
+
+
+class Recorder(_Recording):
+    """Stands in for a batch sampler."""
+
+    def __init__(self, source: Any) -> None:
+        super().__init__(source)
+        self.sampler = getattr(source, "sampler", source)  # where Lightning calls `set_epoch`
+        for name in ("batch_size", "drop_last"):  # Lightning copies attributes into its wrapper for prediction
+            if hasattr(source, name):
+                setattr(self, name, getattr(source, name))
+        self.pads = not isinstance(source, Shard) and pads(self.sampler)
+        # Other samplers may number the samples of each rank's own dataset.
+        self.spans_ranks = isinstance(source, Shard) or isinstance(self.sampler, DistributedSampler)
 
     def set_epoch(self, epoch: int) -> None:
-        if hasattr(self._source, "set_epoch"):
-            self._source.set_epoch(epoch)
+        if hasattr(self.source, "set_epoch"):
+            self.source.set_epoch(epoch)
 
-    def origin(self, batch_index: int) -> Origin | None:
-        """Return a batch's origin, and forget all up to it."""
-        found = None
-        while self._origins and self._taken <= batch_index:
-            found, self._taken = self._origins.popleft(), self._taken + 1
-        return found
-
-    def _recording(self, batches: Iterator[Any], origins: deque[Origin]) -> Iterator[Any]:
+    def _record(self, batches: Iterator[Any], origins: deque[Origin]) -> Iterator[Any]:
         sampler, drawn = self.sampler, 0
-        real = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas)) if pads(sampler) else np.inf
+        real = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas)) if self.pads else math.inf
         for batch in batches:
-            is_batch = isinstance(batch, (list, tuple, range)) or np.ndim(batch) > 0
-            keys = batch if is_batch else [batch]
+            keys = keys_of(batch)
             drawn += len(keys)
-            origins.append(Origin(_compact(keys), len(keys) if is_batch else None, int(max(0, drawn - real))))
+            origin = Origin(compact(keys), len(keys) if keys is batch else None, int(max(0, drawn - real)))
+            if self.skipping is not None and origin.indices is not None:
+                indices = np.asarray(origin.indices[: len(keys) - origin.padding], np.int64)
+                wanted = indices[~self.skipping.known(indices)]
+                self.skipped += len(indices) - len(wanted)
+                if not len(wanted):
+                    continue
+                if len(wanted) < len(keys):
+                    batch, origin = wanted.tolist(), Origin(wanted, len(wanted))
+            origins.append(origin)
             yield batch
 
 
-def _compact(keys: Any) -> range | np.ndarray | None:
+class StreamRecorder(_Recording):
+    """Stands in for a loader without indices, and numbers its samples."""
+
+    @property
+    def spans_ranks(self) -> bool:  # type: ignore[override]
+        return isinstance(self.source, StreamShard) and getattr(self.source, "is_sharded", True)
+
+    def _record(self, batches: Iterator[Any], origins: deque[Origin]) -> Iterator[Any]:
+        span = range(0)
+        for batch in batches:
+            if self.spans_ranks:
+                span = self.source.spans[-1]
+            else:
+                span = range(span.stop, span.stop + (sample_count(batch) or 1))
+            if self.skipping is not None and self.skipping.known(span).all():
+                self.skipped += len(span)
+                continue
+            origins.append(Origin(span, len(span), streamed=True))
+            yield batch
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning seeds a loader's workers through this one.
+        if name == "worker_init_fn":
+            setattr(self.source, name, value)
+        else:
+            super().__setattr__(name, value)
+
+
+class _StreamShardRecorder(StreamRecorder, StreamShard):
+    """Lightning writes it back into a user's CombinedLoader, where the next run must know it for a shard."""
+
+
+def keys_of(batch: Any) -> Any:
+    """Return the dataset's keys in what an index sampler yields: that very object if it is a batch of them."""
+    return batch if isinstance(batch, (list, tuple, range)) or np.ndim(batch) > 0 else [batch]
+
+
+def compact(keys: Any) -> Indices | None:
+    if isinstance(keys, range):
+        return keys
     try:
         indices = np.fromiter(map(operator.index, keys), np.int64, len(keys))
     except TypeError:
@@ -69,15 +154,17 @@ def _compact(keys: Any) -> range | np.ndarray | None:
     return run if (np.diff(indices) == 1).all() else indices
 
 
-def recorded(loader: Any) -> Any:
-    """Return `loader` with a `Recorder`, unless its order is known without one or cannot be known."""
-    if not is_indexed(loader) or recorder_of(loader) is not None or counts_up(index_sampler(loader)):
+def recorded(loader: Any, caller: str) -> Any:
+    """Return a loader that tells each batch's origin."""
+    if recorder_of(loader) is not None:
         return loader
+    if not is_indexed(loader):
+        return (_StreamShardRecorder if isinstance(loader, StreamShard) else StreamRecorder)(loader)
     if loader.num_workers and not loader.in_order:
-        raise ValueError("GatherOutputs cannot tell a batch's samples with `in_order=False`. Leave that option out.")
+        raise ValueError(f"{caller} cannot tell a batch's samples with `in_order=False`. Leave that option out.")
     return with_index_sampler(loader, Recorder(index_sampler(loader)))
 
 
-def recorder_of(loader: Any) -> Recorder | None:
-    source = index_sampler(loader) if is_indexed(loader) else None
-    return source if isinstance(source, Recorder) else None
+def recorder_of(loader: Any) -> Recorder | StreamRecorder | None:
+    source = index_sampler(loader) if is_indexed(loader) else loader
+    return source if isinstance(source, (Recorder, StreamRecorder)) else None

@@ -1,0 +1,158 @@
+"""One run of a loop into one folder. The ranks meet before its steps and after them, and no output travels."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from lightning_distplug.collectives.agreement import CollectiveError, preparing, share
+from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.group import Group
+from lightning_distplug.outputs.parquet.folder import LATEST, Folder, Manifest
+from lightning_distplug.outputs.parquet.forms import UNKNOWN, merged
+from lightning_distplug.outputs.parquet.loader_rows import LoaderRows
+from lightning_distplug.outputs.parquet.part_writer import PartWriter
+from lightning_distplug.outputs.parquet.survey import Survey, claim, refuse_outputs
+from lightning_distplug.outputs.parquet.tables import ROOT, Layout
+from lightning_distplug.outputs.sources import Source, describe
+
+_CALL = "WriteOutputs"
+_MUST_MATCH = {
+    "own_ranks": "number of ranks that each had their own share",
+    "length": "dataset's length",
+    "stream_order": "batch size and worker count, which decide a stream's order,",
+}
+_Result = TypeVar("_Result")
+
+
+def _on_all(group: Group, work: Callable[[], _Result]) -> list[_Result]:
+    """Return each rank's result, or raise on all if it fails on one."""
+    channel = Channel.open(group)
+    with preparing(channel, _CALL):
+        result = work()
+    return share(channel, _CALL, result)
+
+
+def _on_first(group: Group, rank: int, work: Callable[[], _Result]) -> _Result:
+    return _on_all(group, lambda: None if rank else work())[0]  # type: ignore[return-value]
+
+
+def require_empty(url: str, subfolder: str, group: Group, rank: int) -> None:
+    _on_first(group, rank, lambda: refuse_outputs(Folder(url) / subfolder))
+
+
+class FolderRun:
+    """Making one claims the folder. `replace` deletes what an earlier run wrote there.
+
+    Attributes:
+        found: What the folder had by then.
+    """
+
+    def __init__(self, url: str, subfolder: str, group: Group, rank: int, *, resume: bool, replace: bool) -> None:
+        root = Folder(url)
+        self._folder, self._group, self._rank = root / subfolder, group, rank
+        self._loaders: list[LoaderRows] = []
+
+        def take_over() -> Survey:
+            if subfolder and root.read_manifest() is not None and root.parquet_files():
+                raise ValueError(f"{root} has the outputs of a WriteOutputs with other stages. Name another folder.")
+            found = claim(self._folder, resume, replace)
+            if subfolder:
+                root.write_json(LATEST, {"subfolder": subfolder})
+            else:
+                root.remove(LATEST)
+            return found
+
+        self.found = _on_first(group, rank, take_over)
+        self._manifest = self.found.manifest
+
+    @property
+    def new_samples(self) -> int:
+        return sum(loader.new for loader in self._loaders)
+
+    def start(self, sources: Sequence[Source], rows_per_file: int | None) -> int | None:
+        """Check that the folder is from these loaders. Return the whole job's samples, if they can be told."""
+        by_loader = list(zip(*_on_all(self._group, lambda: [source.facts() for source in sources]), strict=False))
+        loaders, earlier = [describe(facts) for facts in by_loader], self._manifest
+
+        def note_loaders() -> None:
+            if self.found.by_loader:
+                self._require_same_loaders(earlier.loaders, loaders)
+            self._folder.write_manifest(self._manifest)
+
+        self._manifest = Manifest(earlier.attempt, loaders, earlier.files)
+        _on_first(self._group, self._rank, note_loaders)
+        for index, source in enumerate(sources):
+            prefix = f"dataloader_idx={index}/" if len(sources) > 1 else ""
+            writer = PartWriter(self._folder, prefix, earlier.attempt, self._rank, rows_per_file)
+            self._loaders.append(LoaderRows(source, self.found.of(index), writer))
+        planned = [facts.planned for by_rank in by_loader for facts in by_rank]
+        return None if None in planned else sum(planned)
+
+    def add(self, output: Any, batch: Any, index: int) -> None:
+        loader = self._loaders[index]
+        if not loader.steps:
+            for earlier in self._loaders[:index]:
+                earlier.writer.end_file()
+        try:
+            loader.add(output, batch)
+        except ValueError as error:
+            # A first step is refused on every rank that has one. Later, the others may be hours from their end.
+            kind = ValueError if loader.steps else CollectiveError
+            raise kind(f"{_CALL}: {error}") from error
+
+    def finish(self) -> int:
+        """Mark the folder as finished, once all ranks' files are whole. Return how many samples this run added."""
+
+        def close() -> list[Any]:
+            for loader in self._loaders:
+                loader.writer.close()
+            return [(loader.form, loader.met + loader.source.skipped, loader.new) for loader in self._loaders]
+
+        by_loader = list(zip(*_on_all(self._group, close), strict=True))
+
+        def settle() -> list[str]:
+            pairs = zip(self._loaders, by_loader, strict=True)
+            return [name for loader, reports in pairs for name in self._settle(loader, reports)]
+
+        self._manifest.files = sorted(name for names in _on_all(self._group, settle) for name in names)
+        _on_first(self._group, self._rank, self._mark_finished)
+        return sum(new for reports in by_loader for *_, new in reports)
+
+    def abandon(self) -> None:
+        """Keep what this rank has computed, if that is possible. The run's own error is the one to show."""
+        for loader in self._loaders:
+            with contextlib.suppress(Exception):
+                loader.writer.close()
+
+    def _settle(self, loader: LoaderRows, reports: Sequence[Any]) -> list[str]:
+        """Give this rank's files of a loader the types that all ranks' have, and return their names."""
+        forms, met, _ = zip(*reports, strict=True)
+        if sum(met) != loader.written.samples.size:
+            raise ValueError(
+                f"{self._folder} had {loader.written.samples.size:,} samples, but this run drew them {sum(met):,} "
+                "times. To resume, a loader must draw the same samples in each run, each once. Name another folder."
+            )
+        layout = Layout(functools.reduce(lambda first, second: merged(first, second, ROOT), forms, UNKNOWN))
+        files = {**({} if self._rank else loader.written.files), **loader.writer.files}
+        for name, form in files.items():
+            if merged(form, layout.form, ROOT) != form:
+                loader.writer.rewrite(name, layout)
+        return list(files)
+
+    def _mark_finished(self) -> None:
+        current = self._folder.read_manifest()
+        if current is not None and current.attempt > self._manifest.attempt:
+            raise ValueError(f"a later job has taken over {self._folder}, so this one stops.")
+        self._folder.write_manifest(self._manifest)
+
+    def _require_same_loaders(self, before: list[dict[str, Any]], now: list[dict[str, Any]]) -> None:
+        changes = [("number of loaders", len(before), len(now))]
+        for index, (old, new) in enumerate(zip(before, now, strict=False)):
+            changes += [(f"{what} in loader {index}", old[key], new[key]) for key, what in _MUST_MATCH.items()]
+        for what, old_value, new_value in changes:
+            if old_value != new_value:
+                raise ValueError(
+                    f"{self._folder} is from other data: the {what} was {old_value}, and is now {new_value}. Resume "
+                    "as it was written, or name another folder."
+                )

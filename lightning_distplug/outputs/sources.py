@@ -1,0 +1,127 @@
+"""How a loader's samples are numbered when no rank may ask another, and how known ones are left out."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from lightning.fabric.utilities.data import sized_len
+
+from lightning_distplug.outputs.sample_order import (
+    Indices,
+    Origin,
+    Recorder,
+    Skipping,
+    compact,
+    keys_of,
+    recorder_of,
+)
+from lightning_distplug.sharding.shard import Shard
+
+RANK_STRIDE = 10**12  # ranks with data of their own number it from their multiple of this
+
+
+class Facts(NamedTuple):
+    """What one rank knows about a loader."""
+
+    length: int | None
+    is_own: bool
+    spans_ranks: bool
+    stream_order: list[int | None] | None  # what a stream's order depends on
+    planned: int | None  # samples that this rank accounts for
+
+
+def describe(by_rank: Sequence[Facts]) -> dict[str, Any]:
+    """Return a loader's entry in the manifest."""
+    is_own, first = any(facts.is_own for facts in by_rank), by_rank[0]
+    return {
+        "length": [facts.length for facts in by_rank] if is_own else first.length,
+        "own_ranks": len(by_rank) if is_own else 0,
+        "stream_order": first.stream_order,
+        "spans_ranks": first.spans_ranks,
+    }
+
+
+class Source:
+    """One loader on this rank.
+
+    Args:
+        loader: As `recorded` returned it, or `None` for loaders that are combined into one batch.
+        limit: How many of its batches this rank runs.
+    """
+
+    def __init__(self, loader: Any, rank: int, ranks: int, limit: int | float) -> None:
+        self._loader, self._rank, self._limit = loader, rank, limit
+        self._recorder = recorder = recorder_of(loader)
+        self.batch_size = getattr(recorder, "batch_size", None) or getattr(loader, "batch_size", None)
+        self._length = sized_len(getattr(loader, "dataset", None))
+        self._spans_ranks = ranks == 1 or (recorder is not None and recorder.spans_ranks)
+        self._is_own = not self._spans_ranks and (not isinstance(recorder, Recorder) or _draws_all(loader, recorder))
+        self.first = rank * RANK_STRIDE
+        self.offset = self.first if self._is_own else 0
+
+    def origin(self, step: int) -> Origin:
+        origin = None if self._recorder is None else self._recorder.origin(step)
+        return origin or Origin(None, None)
+
+    @property
+    def skipped(self) -> int:
+        """How many known samples this rank has left out. Rank 0 does that for all ranks' shards."""
+        if isinstance(selection := getattr(self._shard, "select", None), _Selection):
+            return 0 if self._rank else sum(selection.skipped.values())
+        return 0 if self._recorder is None else self._recorder.skipped
+
+    def facts(self) -> Facts:
+        is_stream = self._recorder is not None and not isinstance(self._recorder, Recorder)
+        order = [self.batch_size, getattr(self._loader, "num_workers", None)] if is_stream else None
+        return Facts(self._length, self._is_own, self._spans_ranks, order, self._planned())
+
+    @property
+    def _shard(self) -> Shard | None:
+        source = getattr(self._recorder, "source", None)
+        return source if isinstance(source, Shard) else None
+
+    def _planned(self) -> int | None:
+        if self._shard is not None:
+            return self.skipped + sum(len(keys_of(batch)) for batch in self._shard.batches or ())
+        if not isinstance(self._recorder, Recorder):
+            return None
+        if self._loader.batch_sampler is not None and self._recorder.sampler is self._recorder.source:
+            return None  # a batch sampler that does not tell its samples
+        drawn = sized_len(self._recorder.sampler)
+        return None if drawn is None else int(min(drawn, self._limit * (self.batch_size or math.inf)))
+
+
+def _draws_all(loader: Any, recorder: Recorder) -> bool:
+    return sized_len(recorder.sampler) == sized_len(loader.dataset)
+
+
+def without_known(
+    loader: Any, rank: int, ranks: int, known: Callable[[Indices], np.ndarray], limit: Callable[[], int | float]
+) -> Callable[[], None]:
+    """Make a `recorded` loader leave out the `known` samples, and return what undoes that."""
+    recorder: Any = recorder_of(loader)
+    if isinstance(shard := recorder.source, Shard):
+        before, shard.select = shard.select, _Selection(known, shard.select)
+        return lambda: setattr(shard, "select", before)
+    # Whether a stream is sharded is settled only when it is opened.
+    offset = functools.cache(lambda: Source(loader, rank, ranks, math.inf).offset)
+    recorder.skipping = Skipping(lambda indices: known(offset() + np.asarray(indices, np.int64)), limit)
+    return lambda: setattr(recorder, "skipping", None)
+
+
+class _Selection:
+    def __init__(self, known: Callable[[Indices], np.ndarray], before: Callable[..., Sequence[Any]]) -> None:
+        self._known, self._before = known, before
+        self.skipped: dict[int, int] = {}  # for each list of batches, which may be asked about again
+
+    def __call__(self, batches: Sequence[Any]) -> list[Any]:
+        selected, self.skipped[id(batches)] = [], 0
+        for batch in self._before(batches):
+            indices = compact(keys_of(batch))
+            is_known = np.zeros(1, bool) if indices is None else self._known(indices)
+            self.skipped[id(batches)] += int(is_known.sum())
+            if not is_known.all():
+                selected.append(np.asarray(indices)[~is_known].tolist() if is_known.any() else batch)
+        return selected
