@@ -16,7 +16,7 @@ def read_folder(folder: Folder) -> list[Any]:
         folder = folder / latest["subfolder"]
     if (manifest := folder.read_manifest()) is None:
         raise FileNotFoundError(
-            f"{folder} has no run of WriteOutputs. Name the folder that it was given, and copy its hidden files with it."
+            f"{folder} has no run of WriteOutputs. Name the folder that it was given. A copy needs its hidden files."
         )
     names = own_files(folder, manifest)
     if names != manifest.files:

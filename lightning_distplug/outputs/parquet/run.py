@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -15,6 +16,8 @@ from lightning_distplug.outputs.parquet.part_writer import PartWriter
 from lightning_distplug.outputs.parquet.survey import Survey, claim, refuse_outputs
 from lightning_distplug.outputs.parquet.tables import ROOT, Layout
 from lightning_distplug.outputs.sources import Source, describe
+
+_log = logging.getLogger(__name__)
 
 _CALL = "WriteOutputs"
 _MUST_MATCH = {
@@ -97,9 +100,12 @@ class FolderRun:
         try:
             loader.add(output, batch)
         except ValueError as error:
-            # A first step is refused on every rank that has one. Later, the others may be hours from their end.
-            kind = ValueError if loader.steps else CollectiveError
-            raise kind(f"{_CALL}: {error}") from error
+            if loader.steps:  # the other ranks may be hours from their end
+                raise ValueError(f"{_CALL}: {error}") from error
+            # A first step is nearly always refused on all ranks that have one. Meeting lets the others hear it too.
+            _log.error("%s: %s", _CALL, error)
+            Channel.open(self._group)
+            raise CollectiveError(f"{_CALL}: {error}") from error
 
     def finish(self) -> int:
         """Mark the folder as finished, once all ranks' files are whole. Return how many samples this run added."""
