@@ -101,10 +101,10 @@ class DistPlugCLI(LightningCLI):
             raise
 
     def before_predict(self) -> None:
-        # The command drops the list that predict would collect.
+        # Only a subclass's own `predict` could get the list that the Trainer would collect.
         options, callbacks = self.config_init["predict"], self.trainer.callbacks  # type: ignore[attr-defined]
         writes = any(isinstance(each, WriteOutputs) and "predict" in each.stages for each in callbacks)
-        if writes and options.get("return_predictions") is None:
+        if writes and options.get("return_predictions") is None and not hasattr(self, "predict"):
             options["return_predictions"] = False
 
 

@@ -8,7 +8,7 @@ import torch
 import yaml
 from lightning.pytorch.cli import LightningCLI
 
-from lightning_distplug import DistPlugStrategy, DistPlugTrainer, RankLogging
+from lightning_distplug import DistPlugStrategy, DistPlugTrainer, RankLogging, read_outputs
 from lightning_distplug.cli import DistPlugCLI, main
 from tests.commands import ROOT
 from tests.devices.machines import placed, pretend
@@ -130,6 +130,7 @@ def test_yaml_and_python_give_the_same_plan(cli):
         (["fit", "--trainer.callbacks.help", "RankLogging"], ["`local:0`", "lowest level", "`print` output"]),
         (["fit", "--trainer.callbacks.help", "BatchShuffle"], ["callbacks.module", "callbacks.splits", "BatchNorm"]),
         (["fit", "--trainer.callbacks.help", "GatherOutputs"], ["callbacks.stages", "callbacks.dst"]),
+        (["predict", "--trainer.callbacks.help", "WriteOutputs"], ["fsspec URL", "callbacks.rows_per_file"]),
     ],
 )
 def test_help_explains_the_options(flags, phrases, capsys, monkeypatch):
@@ -183,3 +184,13 @@ def test_the_other_subcommands(subcommand):
     (alone,) = run_ranks(1, evaluate, "cpu")
     assert len(alone) == 29
     assert run_ranks(2, evaluate, "2xcpu") == [alone] * 2
+
+
+@pytest.mark.filterwarnings("ignore:WriteOutputs")
+@pytest.mark.parametrize(("flags", "kept"), [([], 0), (["--return_predictions=true"], 4)])
+def test_predict_keeps_no_predictions_beside_those_that_it_writes(flags, kept):
+    writing = ["--trainer.callbacks+=WriteOutputs", "--trainer.callbacks.folder=2024"]
+    alone = ["--trainer.devices=cpu", "--trainer.strategy=auto", "--trainer.callbacks=[]"]
+    trainer = run("predict", "--config", CONFIGS / "minimal.yaml", *alone, *writing, *flags).trainer
+    assert len(trainer.predict_loop.predictions) == kept
+    assert len(read_outputs("2024")[0]) == 29

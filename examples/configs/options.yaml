@@ -8,6 +8,12 @@ trainer:
     init_args:
       devices: 2xcpu  # or cuda:0-3
       exact_eval: true
+      eval_batches: auto  # or whole, or global
+      exact_predict: false
+      shard_streams: false
+      uneven_train: true
+      exact_train: false
+      stall_after: 300  # seconds; null for no stall reports
       optimizations: [sharding]
       gradient_as_bucket_view: true
   callbacks:

@@ -65,10 +65,6 @@ class WriteOutputs(pl.Callback):
         self._until_teardown = ExitStack()
         self._forget_run()
 
-    @property
-    def state_key(self) -> str:
-        return self._generate_state_key(folder=self.folder)
-
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         from lightning_distplug.outputs.parquet.run import require_empty
 

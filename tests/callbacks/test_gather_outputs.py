@@ -245,3 +245,28 @@ def test_the_main_process_reads_the_outputs_of_forked_ranks(strategy, dst):
             assert_same(outputs.outputs, [everything(count)])
 
     run_ranks(1, main, backend=None)
+
+
+@STRATEGIES
+def test_a_list_of_parts_is_not_read_as_samples(strategy):
+    def parts(ids):
+        return [ids / 2, ids]
+
+    def alike(ids):
+        return {"both": [ids, -ids]}
+
+    def squares(ids):
+        return list(ids[:, None].repeat(1, 2))
+
+    def check():
+        for size in (1, 2, 3):
+            data = [loader(12, size, shuffle=True), loader(13, size, sampler=range(13)[::-1])]
+            assert_same(gathered(parts, data, strategy), [parts(torch.arange(12)), parts(torch.arange(13))])
+        # Only the last batch, of one sample, tells these two apart.
+        assert_same(gathered(alike, loader(13, 2), strategy), [alike(torch.arange(13))])
+        assert_same(gathered(squares, loader(13, 2), strategy), [squares(torch.arange(13))])
+        with pytest.raises(dp.CollectiveError, match=r'outputs\["both"\] is a list with as many entries.*in a tuple'):
+            gathered(alike, loader(12, 2), strategy)
+
+    run_ranks(3, check)
+    check()

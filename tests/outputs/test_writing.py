@@ -8,6 +8,7 @@ import shutil
 import sys
 import time
 import warnings
+from collections import UserList
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -58,7 +59,7 @@ def test_other_programs_read_the_folder_as_it_is(tmp_path):
 
     folder = tmp_path / "out [1] é"
     run_ranks(3, write, folder, rich, numbers(29), rows_per_file=7)
-    assert sorted(pq.read_metadata(path).num_rows for path in folder.glob("*.parquet")) == [1, 2, 5, 7, 7, 7]
+    assert sorted(pq.read_metadata(path).num_rows for path in folder.glob("*.parquet")) == [5, 5, 5, 7, 7]
     assert_same(dp.read_outputs(folder), [rich(torch.arange(29))])
     folder = folder.rename(tmp_path / "out")
     ids = list(range(29))
@@ -84,7 +85,7 @@ def test_loaders_without_global_numbers_come_as_they_are_gathered():
         data = [
             DataLoader(Counting(*[(0, 5), (5, 5), (5, 9)][rank]), 2),
             DataLoader(range(3 * rank, 3 * rank + 3), 2),
-            DataLoader(range(3 * rank, 3 * rank + 3), batch_sampler=[[0], [1, 2]]),
+            DataLoader(range(3 * rank, 3 * rank + 3), batch_sampler=UserList([[0], [1, 2]])),
             numbers(9, 2, sampler=range(rank, 9, 3)),
             keyed,
             [torch.arange(3) + 3 * rank],
@@ -100,7 +101,7 @@ def test_loaders_without_global_numbers_come_as_they_are_gathered():
         assert_same(dp.read_outputs("whole batches"), [embedded(13)])
         combined = CombinedLoader([numbers(13), numbers(13)], "min_size")
         model = Steps(embed)
-        model.validation_step = lambda batch, _: embed(batch[1])
+        model.validation_step = lambda batch: embed(batch[1])
         trainer_with([dp.WriteOutputs("combined", "validate")]).validate(model, combined)
         assert_same(dp.read_outputs("combined"), [embedded(13)])
 
@@ -120,10 +121,7 @@ def test_each_stage_and_each_validation_in_fit_has_a_subfolder():
         runs = sorted({str(path.parent) for path in Path("out").rglob("*.parquet")})
         assert runs == ["out/stage=fit/epoch=0/step=2", "out/stage=fit/epoch=1/step=4"]
         assert_same([dp.read_outputs(each) for each in (runs[0], "out")], [[torch.arange(7.0) + n] for n in (2, 4)])
-        assert pq.read_table("out").group_by("step").aggregate([("index", "count")]).sort_by("step").to_pydict() == {
-            "step": [2, 4],
-            "index_count": [7, 7],
-        }
+        assert pq.read_table("out")["step"].to_pylist() == [2] * 7 + [4] * 7
         first.test(model, numbers(3))
         first.predict(model, numbers(5))
         assert_same([dp.read_outputs("out"), dp.read_outputs("out/stage=test")], [[torch.arange(3.0) + 4]] * 2)
@@ -208,7 +206,7 @@ def test_memory_is_flat():
         def predict(count):
             data = numbers(count, 1000, collate_fn=torch.tensor)
             model = Steps(None)
-            model.predict_step = lambda ids, _: ids[:, None].float().expand(-1, 32)
+            model.predict_step = lambda ids: ids[:, None].float().expand(-1, 32)
             trainer_with([dp.WriteOutputs(str(count))]).predict(model, data, return_predictions=False)
 
         predict(1000)
