@@ -7,7 +7,6 @@ import sys
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import lightning_distplug as dp
 from lightning_distplug.cli import main
@@ -58,17 +57,12 @@ def test_three_ranks_survive_a_kill_and_equal_one_device(tmp_path):
         return computed, re.findall(r"(\d+/\d+) \[", screen.getvalue())
 
     with pytest.raises(RankFailure, match="ended with code -9"):
-        run_ranks(3, command, tmp_path / "three", "3xcpu", dies=True, deadline=400)
+        run_ranks(3, command, tmp_path / "three", "3xcpu", dies=True, deadline=240)
     missing = [text for number, text in enumerate(TEXTS) if number not in on_disk(tmp_path / "three")]
     assert len(missing) == 37
 
-    def resume_and_compare():
-        resumed = command(tmp_path / "three", "3xcpu")
-        if dist.get_rank() == 0:
-            command(tmp_path / "one", "cpu")
-        return resumed
-
-    computed, bars = zip(*run_ranks(3, resume_and_compare, deadline=400), strict=True)
+    computed, bars = zip(*run_ranks(3, command, tmp_path / "three", "3xcpu", deadline=240), strict=True)
+    run_ranks(1, command, tmp_path / "one", "cpu", deadline=240)
     assert [text for rank in computed for text in rank] == missing
     assert (bars[0][0], bars[0][-1], bars[1], bars[2]) == ("24/61", "61/61", [], [])
     (three,), (one,) = dp.read_outputs(tmp_path / "three"), dp.read_outputs(tmp_path / "one")
