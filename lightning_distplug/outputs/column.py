@@ -11,9 +11,13 @@ from torch import Tensor
 
 from lightning_distplug.collectives.agreement import CollectiveError
 from lightning_distplug.collectives.group import CPU, name_ranks
+from lightning_distplug.collectives.payload.containers import refilled
 from lightning_distplug.collectives.payload.copies import moved
+from lightning_distplug.collectives.payload.object_arrays import concatenated, dtype_name
+from lightning_distplug.collectives.payload.subclasses import is_wrapper, metadata_of, plain
 from lightning_distplug.collectives.payload.tensor_bytes import from_buffer, host_bytes, is_dense
 from lightning_distplug.outputs.lists import AMBIGUOUS, Reading, has_rows, is_rows, read_list
+from lightning_distplug.outputs.subclass_rows import Label, labelled_rows
 
 
 @dataclass
@@ -26,6 +30,12 @@ class Summary:
     holds_padding: bool = False  # a repeated sample is in some row that had to stay
     readings: set[Reading] = field(default_factory=set)  # of each batch's list
     lengths: set[int] = field(default_factory=set)  # of the lists that may be parts
+    is_subclass: bool = False
+
+    @property
+    def is_ragged(self) -> bool:
+        """Such as batches that were padded to different lengths."""
+        return len(self.row_shapes) > 1
 
     @property
     def is_parts(self) -> bool:
@@ -43,6 +53,7 @@ class Summary:
             any(part.holds_padding for part in parts),
             set().union(*(part.readings for part in parts)),
             set().union(*(part.lengths for part in parts)),
+            any(part.is_subclass for part in parts),
         )
         if merged.readings == {Reading.EITHER} and len(merged.lengths) == 1:
             raise CollectiveError(f"{subject} {AMBIGUOUS}")
@@ -58,7 +69,8 @@ class Summary:
 class Column:
     """Keeps a detached copy of each batch's rows, on the CPU."""
 
-    def __init__(self) -> None:
+    def __init__(self, path: str) -> None:
+        self._path = path
         self.summary = Summary()
         # Tensors go into one buffer that grows in place: joining them at the end would hold them twice.
         self._tensor_bytes = bytearray()
@@ -66,9 +78,10 @@ class Column:
         self._other_rows: list[Any] = []
         self._padding = 0  # repeated samples, which always come last
         self.counts: list[int] = []  # of each batch's rows
+        self.labels: list[Label] = []  # of each batch, if it is of a subclass
 
     def add(self, value: Any, samples: int | None, padding: int, known_samples: int | None) -> None:
-        summary, rows = self.summary, _as_rows(value)
+        summary, rows = self.summary, _as_rows(value, self._path)
         self.counts.append(len(rows))
         summary.readings.add(read_list(value, known_samples) if isinstance(value, list) else Reading.ROWS)
         if Reading.ROWS not in summary.readings:
@@ -79,22 +92,28 @@ class Column:
         self._padding += padding
         if isinstance(rows, list):
             summary.kinds.add("None" if value is None else "a list" if has_rows(value) else "a single object")
-            self._other_rows.append(moved(rows, CPU))
+            if isinstance(value, list) and type(value) is not list:
+                summary.empty = refilled(value, [])
+            self._other_rows.append(moved(rows, CPU, self._path))
             return
         if rows.shape == (0,) and summary.row_shapes:
             return
         is_tensor = isinstance(rows, Tensor)
-        summary.empty = torch.empty(0, dtype=rows.dtype, device=CPU) if is_tensor else np.empty(0, rows.dtype)
+        summary.empty = torch.empty(0, dtype=rows.dtype, device=CPU) if is_tensor else rows[:0].ravel().copy()
         if rows.shape == (0,):
             return
-        is_text = not is_tensor and rows.dtype.kind in "SU"
-        summary.kinds.add("a text array" if is_text else f"{type(rows).__name__} of {rows.dtype}")
+        if (metadata := metadata_of(value)) is not None:
+            attributes = moved(metadata.attributes, CPU, self._path)
+            self.labels.append(Label(metadata._replace(attributes=attributes), len(rows), padding))
+            summary.is_subclass = True
+        name = type(rows if metadata is None else value).__name__
+        summary.kinds.add(f"{name} of {rows.dtype if is_tensor else dtype_name(rows)}")
         summary.row_shapes.add(tuple(rows.shape[1:]))
         if is_tensor:
             self._tensor_bytes += host_bytes(rows)
             self._tensor_shapes.append(rows.shape)
         else:
-            self._other_rows.append(rows)
+            self._other_rows.append(moved(rows, CPU, self._path))
 
     def lists(self) -> list[Any]:
         """Return each batch's list."""
@@ -102,25 +121,28 @@ class Column:
 
     def rows(self, agreed: Summary) -> Any:
         """Return this rank's rows as one leaf for `gather`."""
-        ragged = len(agreed.row_shapes) > 1  # such as batches that were padded to different lengths
         rows: Any
+        batches = self._other_rows
         if shapes := self._tensor_shapes:
             flat = from_buffer(self._tensor_bytes).view(agreed.empty.dtype) if self._tensor_bytes else agreed.empty
-            if ragged:
-                batches = zip(flat.split([shape.numel() for shape in shapes]), shapes, strict=True)
-                rows = [row for batch, shape in batches for row in batch.view(shape)]
-            else:
-                rows = flat.view(sum(shape[0] for shape in shapes), *shapes[0][1:])
-        elif ragged or not agreed.row_shapes:
-            rows = list(itertools.chain.from_iterable(self._other_rows)) if agreed.kinds else agreed.empty
+            if agreed.is_ragged:
+                batches = list(map(Tensor.view, flat.split([shape.numel() for shape in shapes]), shapes))
+        if agreed.is_ragged and self.labels:
+            batches = list(map(labelled_rows, batches, self.labels))
+        if agreed.is_ragged or not agreed.row_shapes:
+            rows = list(itertools.chain.from_iterable(batches)) if agreed.kinds else agreed.empty
+        elif shapes:
+            rows = flat.view(sum(shape[0] for shape in shapes), *shapes[0][1:])
         else:
-            rows = np.concatenate(self._other_rows) if self._other_rows else agreed.empty
+            rows = concatenated(batches) if batches else agreed.empty
         return rows[: -self._padding] if self._padding and agreed.per_sample else rows
 
 
-def _as_rows(value: Any) -> Any:
+def _as_rows(value: Any, path: str) -> Any:
     if isinstance(value, Tensor):
-        return torch.atleast_1d(value.as_subclass(Tensor)) if is_dense(value) else list(value.unbind())
+        if is_wrapper(value) and not value.is_nested:
+            raise TypeError(f"{path} is a {type(value).__name__}, which keeps its elements elsewhere. Return those.")
+        return torch.atleast_1d(plain(value)) if is_dense(value) else list(value.unbind())
     if isinstance(value, (np.ndarray, np.number, np.bool_)):
-        return np.array(value, ndmin=1)
+        return np.atleast_1d(plain(value))
     return list(value) if is_rows(value) else [value]

@@ -12,10 +12,13 @@ from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.gather import gather_over
 from lightning_distplug.collectives.gather.destination import Dst, parse_destination
 from lightning_distplug.collectives.group import CPU
+from lightning_distplug.collectives.payload.containers import refilled
+from lightning_distplug.collectives.payload.subclasses import with_metadata
 from lightning_distplug.collectives.payload.tree import Tree
 from lightning_distplug.outputs.column import Column, Summary
 from lightning_distplug.outputs.lists import count_rows, is_rows
 from lightning_distplug.outputs.sample_order import Origin
+from lightning_distplug.outputs.subclass_rows import metadata_of_all
 
 _CALL = "GatherOutputs"
 
@@ -44,15 +47,20 @@ class Outputs:
 
     def add(self, output: Any, origin: Origin | None, known_samples: int | None) -> None:
         self.steps += 1
-        if output is None or (origin is not None and origin.padding >= (origin.size or 1)):
+        if output is None or self._problem or (origin is not None and origin.padding >= (origin.size or 1)):
             return
+        try:
+            self._keep(output, origin, known_samples)
+        except (TypeError, ValueError) as error:
+            self._problem = str(error)
+
+    def _keep(self, output: Any, origin: Origin | None, known_samples: int | None) -> None:
         tree = Tree(output, self._root, is_rows)
         if self._skeleton is None:
             self._skeleton = Tree(tree.rebuild(dict.fromkeys(tree.leaves, 0)), self._root, is_rows)
-            self._columns = {path: Column() for path in sorted(tree.leaves)}
+            self._columns = {path: Column(path) for path in sorted(tree.leaves)}
         if odd := tree.leaves.keys() ^ self._columns.keys():
-            self._problem = f"only some steps return {min(odd)}. Return the same structure from each step, or None."
-            return
+            raise ValueError(f"only some steps return {min(odd)}. Return the same structure from each step, or None.")
         indices, count, padding, _ = origin or Origin(None, None)
         if origin is not None and count is None:  # the dataset made the batch, and its rows share one index
             count = max(map(count_rows, tree.leaves.values()), default=1)
@@ -84,32 +92,43 @@ class Outputs:
         del indices
         joined = {}
         for path, summary in summaries.items():
-            column = self._columns.pop(path, Column())
             if summary.is_parts:
-                joined[path] = self._join_parts(channel, dst, path, column)
+                joined[path] = self._join_parts(channel, dst, path)
                 continue
             sorting = order if summary.per_sample else None
             if order is not None and sorting is None and all(report.streamed for report in reports.values()):
-                sorting = self._order_of_batches(channel, column)
+                sorting = self._order_of_batches(channel, path)
             _check_rows(path, summary, reordered=order is not None and sorting is None)
-            rows = column.rows(summary)
-            del column
-            if channel.peers or parse_destination(dst).device not in (None, CPU):
-                rows = gather_over(channel, rows, dst=dst, call=_CALL, root=path)
-            if rows is not None and sorting is not None:
-                rows = [rows[index] for index in sorting.tolist()] if isinstance(rows, list) else rows[sorting]
-            joined[path] = rows if summary.kinds != {"None"} else None
+            joined[path] = self._join_rows(channel, dst, path, summary, sorting)
         return skeleton.rebuild(joined)
 
-    def _join_parts(self, channel: Channel, dst: Dst, path: str, column: Column) -> list[Any]:
+    def _join_rows(self, channel: Channel, dst: Dst, path: str, summary: Summary, order: np.ndarray | None) -> Any:
+        column, metadata = self._columns.pop(path, Column(path)), None
+        if summary.is_subclass and not summary.is_ragged:
+            labels = gather_over(channel, column.labels, call=_CALL, root=path)
+            metadata = metadata_of_all(f"{_CALL}: {path}", labels, summary.per_sample, order)
+        rows, destination = column.rows(summary), parse_destination(dst)
+        del column
+        stays = destination.device in (None, CPU)
+        if channel.peers or not stays:  # naming the CPU would copy each list once more
+            rows = gather_over(channel, rows, dst=destination.rank if stays else dst, call=_CALL, root=path)
+        if rows is None or summary.kinds == {"None"}:
+            return None
+        if order is not None:
+            rows = [rows[index] for index in order.tolist()] if isinstance(rows, list) else rows[order]
+        return refilled(summary.empty, rows) if isinstance(summary.empty, list) else with_metadata(rows, metadata)
+
+    def _join_parts(self, channel: Channel, dst: Dst, path: str) -> list[Any]:
         """Join a list such as `[prediction, target]`, which only all batches together have shown to be one."""
+        column = self._columns.pop(path, Column(path))
         parts = Outputs(self._spans_ranks, path)
         for entries, (origin, known_samples) in zip(column.lists(), self._batches, strict=True):
-            parts.add(tuple(entries), origin, known_samples)
+            parts.add(dict(enumerate(entries)), origin, known_samples)
             entries.clear()
-        return list(parts.join(channel, dst))
+        return list((parts.join(channel, dst) or {}).values())
 
-    def _order_of_batches(self, channel: Channel, column: Column) -> np.ndarray:
+    def _order_of_batches(self, channel: Channel, path: str) -> np.ndarray:
+        column = self._columns.get(path, Column(path))
         starts = np.array([origin.indices[0] for origin, _ in self._batches], np.int64)  # type: ignore[index, union-attr]
         return gather_over(channel, starts.repeat(np.array(column.counts, np.int64)), call=_CALL).argsort(kind="stable")
 

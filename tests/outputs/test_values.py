@@ -5,7 +5,7 @@ import datetime
 import pickle
 import sys
 import tempfile
-from collections import OrderedDict, namedtuple
+from collections import OrderedDict, UserDict, namedtuple
 from pathlib import Path
 
 import numpy as np
@@ -82,6 +82,7 @@ VALUES = {
         "step": ids,
     },
     "values for a batch": lambda ids: {"ids": ids, "sum": ids.sum(), "count": len(ids), "max": ids.numpy().max()},
+    "torch's tuples": lambda ids: (grid(ids).max(1), grid(ids).shape, [row.shape for row in grid(ids)]),
     "squeezed": lambda ids: ids.squeeze(),
     "parts": lambda ids: [ids.float(), [str(n) for n in ids.tolist()], {"deep": ids}],
     "some steps return None": lambda ids: None if ids[0] == 4 else ids,
@@ -172,6 +173,12 @@ class Tagged(torch.Tensor):
     pass
 
 
+class Noted(UserDict):
+    def __init__(self, **entries):
+        super().__init__(entries)
+        self.note = "not an entry"
+
+
 @pytest.mark.parametrize(
     ("value", "message"),
     [
@@ -185,6 +192,7 @@ class Tagged(torch.Tensor):
         (lambda ids: ids.to_sparse(), " is a sparse"),
         (lambda ids: ids.as_subclass(Tagged), " is a Tagged"),
         (lambda ids: np.ma.masked_less(ids.numpy(), 1), " is a MaskedArray"),
+        (lambda ids: Noted(ids=ids), " is a Noted with the attribute 'note'"),
         (lambda ids: np.zeros(len(ids), "i4,f4"), " is an array of"),
         (lambda ids: ids.repeat(2), " has 8 rows for a batch of 4 samples"),
         (lambda ids: [ids] * 4, " is a list with as many entries as the batch has samples"),

@@ -135,6 +135,8 @@ def open_record(value: Any, path: str) -> tuple[Form, list[Any]] | None:
     """Return a container's form, without its children's, and its children."""
     cls = type(value)
     name = f"{cls.__module__}:{cls.__qualname__}"
+    if cls not in (dict, tuple) and (isinstance(value, (Mapping, tuple)) or dataclasses.is_dataclass(value)):
+        refuse_attributes(value, path)
     if isinstance(value, Mapping):
         keys = tuple(value)
         if not set(map(type, keys)) <= {str, int, bool, float} or len(set(map(str, keys))) < len(keys):
@@ -148,6 +150,18 @@ def open_record(value: Any, path: str) -> tuple[Form, list[Any]] | None:
         keys = tuple(field.name for field in dataclasses.fields(value))
         return Form("dataclass", name, keys), [getattr(value, key) for key in keys]
     return None
+
+
+def refuse_attributes(container: Any, path: str) -> None:
+    """A container may wrap or mirror its entries. Anything else that it holds would be lost."""
+    fields = {field.name for field in dataclasses.fields(container)} if dataclasses.is_dataclass(container) else ()
+    for name, value in getattr(container, "__dict__", {}).items():
+        is_entries = isinstance(container, Mapping) and (
+            name in container.keys() or (isinstance(value, Mapping) and set(value.keys()) == set(container.keys()))  # noqa: SIM118
+        )
+        if value is not None and name not in fields and not is_entries:
+            what = f"a {type(container).__name__} with the attribute {name!r}"
+            raise refusal(path, what, "Return its entries in a plain dict, tuple or list.")
 
 
 def child_of(record: Any, form: Form, key: Any) -> Any:
@@ -195,7 +209,7 @@ def _class_of(kind: str, name: str, keys: tuple[Any, ...]) -> Any:
     cls: Any = found if isinstance(found, type) else object
     fields = tuple(field.name for field in dataclasses.fields(cls)) if dataclasses.is_dataclass(cls) else ()
     if kind == "tuple":
-        return cls if cls is torch.Size else tuple
+        return cls if cls is torch.Size or (issubclass(cls, tuple) and module == "torch.return_types") else tuple
     if kind == "dict":
         is_model_output = issubclass(cls, OrderedDict) and fields and set(keys) <= set(fields)  # of transformers
         return cls if cls is OrderedDict or is_model_output else dict

@@ -28,6 +28,7 @@ from lightning_distplug.outputs.parquet.forms import (
     form_of,
     open_record,
     path_to,
+    refuse_attributes,
 )
 
 ROOT = "outputs"
@@ -56,7 +57,7 @@ class Step:
             return Form("always None")
         if isinstance(node, list) and self._is_parts(node, path, known):
             form = Form("parts", None, tuple(range(len(node))))
-        elif not is_rows(node) and (opened := open_record(node, path)):
+        elif not (is_rows(node) or isinstance(node, torch.Size)) and (opened := open_record(node, path)):
             form = opened[0]
         else:
             node = list(node.unbind()) if isinstance(node, Tensor) and node.is_nested else node
@@ -78,6 +79,7 @@ class Step:
 
 def _leaf_form(leaf: Any, path: str) -> Form:
     if is_rows(leaf):
+        refuse_attributes(leaf, path)
         return Form("rows", children=(form_of(leaf, f"{path}[*]"),))
     if isinstance(leaf, (np.number, np.bool_)):
         leaf = np.asarray(leaf)
