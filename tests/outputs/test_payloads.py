@@ -93,7 +93,7 @@ def test_arrays_subclasses_and_wrapping_mappings():
                 assert earlier["text"].tolist() == arrays(earlier_ids)["text"].tolist()
                 earlier["objects"][0]["n"][0] = earlier["in lists"][0][0][0] = earlier["masked"][0] = 99
                 earlier["tagged"].tag["unit"].clear()
-            returned.append((ids, Wrapping(arrays(ids))))
+            returned.append((ids.clone(), Wrapping(arrays(ids))))
             return returned[-1][1]
 
         result, expected = gathered(step, strategy), arrays(IDS)
