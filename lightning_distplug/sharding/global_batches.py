@@ -21,6 +21,8 @@ def obstacle(loader: Any) -> str | None:
     """Return why the loader's batches cannot be split between ranks, or `None`."""
     if not is_indexed(loader):
         return "it is a stream, or no DataLoader"
+    if loader.num_workers and not getattr(loader, "in_order", True):
+        return "it has `in_order=False`, so the ranks' parts of a batch would not meet"
     source = index_sampler(loader)
     if loader.batch_sampler is None and not isinstance(source, BatchSampler):
         return "it has `batch_size=None`, so its batches are made in the dataset"

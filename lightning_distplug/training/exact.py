@@ -161,6 +161,11 @@ class GlobalBatchFeed:
 
     def after_fetch(self) -> int:
         """Return the number of samples that count in the batch just fetched."""
+        if any(len(queue) >= len(self._dealt) for queue in self._queues):
+            raise ValueError(
+                "exact_train: the training loader does not draw from its `batch_sampler` when it is iterated, so every "
+                "rank would load the whole batch. Use a plain DataLoader."
+            )
         part = self._dealt.popleft()
         self.order.steps, self.order.checksum = self.order.steps + 1, part.checksum
         return part.samples

@@ -36,7 +36,7 @@ class StepValues:
         """A mean weighs the ranks by their `samples`, or by the `batch_size` that was logged; with `None`, alike."""
         if len(announced) == 1 or not any(announced):
             return
-        keys = _all_keys(announced)
+        keys = _all_keys(announced, self._trainer.global_rank)
         own, device = self._own, self._trainer.strategy.root_device
         dtype = torch.float64 if any(how[-1] for each in announced for how in each.values()) else torch.float32
 
@@ -63,16 +63,15 @@ class StepValues:
                 self._results.set_merged_step_value(key, how, merged[kind][column], key in own)
 
 
-def _all_keys(announced: Sequence[StepKeys]) -> dict[str, StepKey]:
+def _all_keys(announced: Sequence[StepKeys], own_rank: int) -> dict[str, StepKey]:
     """Return the keys in an order that all ranks share."""
     keys = {}
     for key in sorted(set().union(*announced)):
         ways = {rank: StepKey(*each[key]) for rank, each in enumerate(announced) if key in each}
         kinds = {rank: f"a {how.reduction}" for rank, how in ways.items()}
         require_same(f"self.log: {key}", kinds, "Log a key in the same way on every rank.")
-        keys[key] = next(
-            (how for how in ways.values() if how.members and dist.get_rank() in how.members), None
-        ) or next(iter(ways.values()))
+        # Ranks may log one key in several groups.
+        keys[key] = max(ways.values(), key=lambda how: how.members is None or own_rank in how.members)
     return keys
 
 

@@ -52,6 +52,18 @@ class _Fetcher:
         return getattr(self._own, name)
 
 
+def _guessed_size(batch: Any) -> int:
+    try:
+        return int(sample_count(batch) or 1)
+    except Exception:  # a batch may be any object, and answer a question for `shape` in any way
+        return 1
+
+
+def _learning_rates(trainer: pl.Trainer) -> list[float]:
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    return [float(group["lr"]) for group in groups if isinstance(group.get("lr"), float | Tensor)]
+
+
 class Lockstep:
     """Observes the loops of a fit."""
 
@@ -179,7 +191,7 @@ class Lockstep:
             batch, fetched = next(fetcher)[0], True
         except StopIteration:
             batch, fetched = None, False
-        samples = feed.after_fetch() if feed is not None and fetched else sample_count(batch) or 1
+        samples = feed.after_fetch() if feed is not None and fetched else _guessed_size(batch)
         offer = Offer(fetched, batch is not None, 0 if batch is None else samples, fetcher.done or not fetched)
         lineup, batch = line_up(self._group, offer, batch)
         if lineup.is_last:
@@ -233,16 +245,12 @@ class Lockstep:
         self._in_epoch.close()
         if trainer.fit_loop.epoch_loop.batch_progress.is_last_batch:
             self.loader_position = None
-        rates = [
-            str(group["lr"]).split(", device")[0]
-            for each in trainer.optimizers
-            for group in each.param_groups
-            if "lr" in group
-        ]
+        rates = _learning_rates(trainer)
         stand_ins, skips, all_rates = zip(
             *self.agree("the end of an epoch", (self._stand_ins, self._skips, rates)), strict=True
         )
-        if (any(stand_ins) or any(skips)) and trainer.is_global_zero:
+        if any(stand_ins) or any(skips):
+            forget_results(trainer.lightning_module)  # a rank with a cached result would miss a metric's sync
             rank_zero_info(
                 f"Epoch {trainer.current_epoch} was uneven. By rank, stand-in steps: {list(stand_ins)}; "
                 f"skipped steps: {list(skips)}."
@@ -252,7 +260,6 @@ class Lockstep:
                 "The ranks have different learning rates, so their weights drift apart. If a schedule comes from a "
                 "loader's length, use `trainer.estimated_stepping_batches`, which is the same on all ranks."
             )
-        forget_results(trainer.lightning_module)
         self._epoch_values.merge()
         self._at_epoch_end = True
 

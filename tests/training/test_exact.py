@@ -249,6 +249,10 @@ def test_a_run_outside_the_promise_is_told(tmp_path):
         def training_step(self, batch):
             dist.all_gather([torch.empty_like(batch) for _ in range(2)], batch)
 
+    class Deaf(DataLoader):
+        def __iter__(self):
+            return iter(ROWS[:14].split(7))
+
     def returning(items):
         model = Model()
         model.training_step = lambda batch: {"loss": loss_of(model.net, batch), **items}
@@ -266,6 +270,7 @@ def test_a_run_outside_the_promise_is_told(tmp_path):
             (Raw(), data, r"all_gather is of shape \(4, 5\) on rank 0 but of shape \(3, 5\) on rank 1"),
             (returning({"num_items": -rank}), data, "on rank 1, num_items=-1 is not a count"),
             (returning({"num_items": 1} if rank else {}), data, "num_items is missing on rank 0"),
+            (Model(), Deaf(ROWS[:14], 7), "does not draw from its `batch_sampler`"),
             (Model(), DataLoader(ROWS[: 8 + rank], 4), "8 samples on rank 0 but 9 samples on rank 1"),
         ):
             with pytest.raises(ValueError, match=error):

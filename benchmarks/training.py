@@ -1,0 +1,162 @@
+"""The cost of uneven and exact training, beside stock DDP and torch's `Join`."""
+
+import random
+import statistics
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.algorithms.join import Join
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+import lightning_distplug as dp
+from benchmarks.measure import Machine, ms, now, table, worst
+from tests.ranks import QUIET
+
+BATCH = 24  # on each rank
+SIDES = {"small": 8, "medium": 32}  # of the images
+OWN_DATA = {"use_distributed_sampler": False}
+
+
+def make_net() -> nn.Module:
+    torch.manual_seed(0)
+    blocks = [layer for width in (3, 32, 32) for layer in (nn.Conv2d(width, 32, 3, padding=1), nn.ReLU())]
+    return nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 1))
+
+
+def loss_of(net: nn.Module, images: Tensor) -> Tensor:
+    return (net(images)[:, 0] - images[:, 0, 0, 0]).square().mean()
+
+
+def make_optimizer(net: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.SGD(net.parameters(), 0.05, momentum=0.9)
+
+
+def images(count: int, side: int, seed: int = 0) -> Tensor:
+    return torch.randn(count, 3, side, side, generator=torch.Generator().manual_seed(seed))
+
+
+class Timed(pl.LightningModule):
+    def __init__(self) -> None:
+        super().__init__()
+        self.net = make_net()
+        self.starts: list[float] = []
+
+    def training_step(self, batch: Tensor) -> Tensor:
+        self.starts.append(now())
+        loss = loss_of(self.net, batch)
+        self.log("loss", loss)
+        return loss
+
+    def on_train_end(self) -> None:
+        self.starts.append(now())
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return make_optimizer(self.net)
+
+
+def fit(machine: Machine, strategy: Any, loader: DataLoader, epochs: int = 1, **options: Any) -> Timed:
+    model = Timed()
+    pl.Trainer(strategy=strategy, max_epochs=epochs, **machine.trainer_args(), **QUIET, **options).fit(model, loader)
+    return model
+
+
+def step_times(device: torch.device, machine: Machine, side: int, rounds: int) -> dict[str, float]:
+    """Return the median time from one step's start to the next. The contenders take turns, an epoch each."""
+    ranks = dist.get_world_size()
+    data = images(12 * BATCH * ranks, side)
+    contenders = {
+        "stock": lambda: fit(machine, "ddp", DataLoader(data, BATCH, shuffle=True)),
+        "uneven": lambda: fit(machine, "distplug", DataLoader(data, BATCH, shuffle=True)),
+        "exact": lambda: fit(machine, dp.DistPlugStrategy(exact_train=True), DataLoader(data, BATCH * ranks, True)),
+    }
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    order = random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(list(contenders), len(contenders)):
+            times[name] += torch.tensor(contenders[name]().starts[2:-1], dtype=torch.float64).diff().tolist()
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def even_cost(machine: Machine, quick: bool) -> str:
+    rows = []
+    for ranks in machine.rank_counts([2]):
+        for model, side in SIDES.items():
+            times = worst(machine.run(ranks, step_times, machine, side, 1 if quick else 15))
+            ours = [f"{ms(times[name])} ({times[name] / times['stock']:.3f}x)" for name in ("uneven", "exact")]
+            rows.append([f"{model}, {side}x{side} images", ranks, ms(times["stock"]), *ours])
+    return table(["convolutional net", "ranks", "stock, ms", "ours, ms", "ours with `exact_train`, ms"], rows)
+
+
+def own_share(rank: int, steps: list[int]) -> DataLoader:
+    return DataLoader(images(steps[rank] * BATCH, SIDES["medium"], seed=rank), BATCH)
+
+
+def with_join(device: torch.device, loader: DataLoader, epochs: int) -> tuple[nn.Module, float]:
+    net = make_net().to(device)
+    ddp, optimizer, start = DistributedDataParallel(net), make_optimizer(net), now()
+    for _ in range(epochs):
+        with Join([ddp], divide_by_initial_world_size=False):
+            for batch in loader:
+                optimizer.zero_grad()
+                loss_of(ddp, batch.to(device)).backward()
+                optimizer.step()
+    return net, now() - start
+
+
+def with_ours(machine: Machine, loader: DataLoader, epochs: int) -> tuple[nn.Module, float]:
+    model = fit(machine, "distplug", loader, epochs, **OWN_DATA)
+    return model.net, model.starts[-1] - model.starts[0]
+
+
+def in_one_process(device: torch.device, steps: list[int], epochs: int) -> nn.Module:
+    net = make_net().to(device)
+    optimizer, shares = make_optimizer(net), [list(own_share(rank, steps)) for rank in range(len(steps))]
+    for step in [*range(max(steps))] * epochs:
+        optimizer.zero_grad()
+        loss_of(net, torch.cat([share[step] for share in shares if step < len(share)]).to(device)).backward()
+        optimizer.step()
+    return net
+
+
+def flat(net: nn.Module) -> Tensor:
+    return nn.utils.parameters_to_vector(net.parameters()).detach().cpu()
+
+
+def uneven_runs(device: torch.device, machine: Machine, steps: list[int], rounds: int) -> dict[str, float]:
+    epochs, loader = 2, own_share(dist.get_rank(), steps)
+    contenders = {"ours": lambda: with_ours(machine, loader, epochs), "Join": lambda: with_join(device, loader, epochs)}
+    oracle = flat(in_one_process(device, steps, epochs))
+    runs = [{name: each() for name, each in contenders.items()} for _ in range(rounds)]
+    results = {}
+    for name in contenders:
+        results[f"{name} time"] = statistics.median(run[name][1] for run in runs) / epochs
+        results[f"{name} error"] = (flat(runs[0][name][0]) - oracle).abs().max().item()
+    return results
+
+
+def uneven_cost(machine: Machine, quick: bool) -> str:
+    rows = []
+    for steps in [[1, 3]] if quick else [[12, 12], [8, 12], [3, 12]]:
+        found = worst(machine.run(2, uneven_runs, machine, steps, 1 if quick else 5))
+        ours, join = found["ours time"], found["Join time"]
+        errors = [f"{found[f'{name} error']:.0e}" for name in ("ours", "Join")]
+        rows.append([" and ".join(map(str, steps)), ms(ours), ms(join), f"{ours / join:.2f}x", *errors])
+    return table(["batches on the two ranks", "ours, ms", "Join, ms", "ratio", "ours: error", "Join: error"], rows)
+
+
+def run(devices: str, quick: bool) -> str:
+    machine = Machine(devices)
+    return f"""One training step on even data, with {BATCH} samples on each rank. What we add is fixed: three short
+messages between the hosts.
+
+{even_cost(machine, quick)}
+
+An epoch of the medium net on uneven data. Ours runs in Lightning's Trainer, and `Join` in a bare torch loop, since
+Lightning cannot use it. The error is the largest difference from one process's weights after two epochs of SGD with
+momentum: a rank that has joined takes no optimizer steps, so its momentum falls behind.
+
+{uneven_cost(machine, quick)}"""
