@@ -42,15 +42,19 @@ _HOOKS = Patch(
 class Observer(Protocol):
     should_stop: bool  # as all ranks last agreed
     validation_is_due: bool  # by the clock
-    last_step_skipped: bool  # on this rank
-    nothing_to_learn: bool  # from the last step, on all ranks
-    finds_its_place: bool  # in the data, after a resume
+
+    @property
+    def last_step_skipped(self) -> bool: ...  # on this rank
+    @property
+    def nothing_to_learn(self) -> bool: ...  # from the last step, on all ranks
+    @property
+    def finds_its_place(self) -> bool: ...  # in the data, after a resume
 
     def fitting(self) -> AbstractContextManager[None]: ...
     def prepare_loaders(self, loaders: list[Any], combination: str) -> list[Any] | None: ...
     def after_setup(self, is_stateful: bool) -> None: ...
     def all_ranks(self, subject: str, value: Any) -> list[Any]: ...
-    def agree(self, place: str) -> None: ...
+    def agree(self, place: str) -> object: ...
     def starting_epoch(self) -> AbstractContextManager[bool]: ...
     def advancing(self, fetcher: Any) -> AbstractContextManager[Any]: ...
     def after_module_hook(self, name: str, response: Any) -> Any: ...
@@ -211,7 +215,7 @@ class _SkippingOptimization(_AutomaticOptimization):
 def observing_fit(trainer: pl.Trainer, observer: Observer) -> Iterator[None]:
     """The loops stay the same objects, with their progress."""
     epoch_loop = trainer.fit_loop.epoch_loop
-    mixins = [
+    mixins: list[tuple[Any, Any]] = [
         (trainer.fit_loop, _ObservedFitLoop),
         (epoch_loop, _ObservedEpochLoop),
         (epoch_loop.automatic_optimization, _SkippingOptimization),

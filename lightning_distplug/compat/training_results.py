@@ -69,10 +69,10 @@ class TrainingResults(LocalResults):
         if result.is_tensor and meta.on_step and self._is_merged(result):
             members = None if meta.sync.group is None else tuple(dist.get_process_group_ranks(meta.sync.group))
             cached = result._forward_cache
-            how = meta.reduce_fx.__name__, members, meta.logger, meta.prog_bar, cached.dtype == torch.float64
-            self._unmerged[key] = StepValue(
-                StepKey(*self._forked_name(result, True), *how), cached, self._given_batch_size
-            )
+            name, step_name = self._forked_name(result, True)
+            double = cached.dtype == torch.float64
+            how = StepKey(name, step_name, meta.reduce_fx.__name__, members, meta.logger, meta.prog_bar, double)
+            self._unmerged[key] = StepValue(how, cached, self._given_batch_size)
 
     def _is_merged(self, result: Any) -> bool:
         meta = result.meta

@@ -98,7 +98,7 @@ class GlobalBatchFeed:
     def _obstacle(self, loaders: list[Any]) -> str | None:
         if not shards_data(self._trainer) and self._trainer.world_size > 1:
             return "`use_distributed_sampler=False` says that each rank has its own share"
-        if self._trainer.overfit_batches:
+        if self._trainer.overfit_batches:  # type: ignore[attr-defined]
             return "`overfit_batches` replaces its sampler"
         if reason := next(filter(None, map(obstacle, loaders)), None):
             return reason

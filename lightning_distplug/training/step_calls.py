@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -64,9 +65,9 @@ def _tensors(argument: Any) -> list[Tensor]:
     return [argument] if isinstance(argument, Tensor) else [each for part in argument for each in _tensors(part)]
 
 
-class _Counted(NamedTuple):
+@dataclass(frozen=True)
+class _Counted:
     method_name: str
-    purpose: str = "training"  # equal wrappers apply once, and evaluation's is a tuple too
 
     def __call__(self, method: Callable[..., Any]) -> Callable[..., Any]:
         @untraced

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 def items_in(output: Any) -> float | None:
     """Return the `num_items` that a step has returned."""
-    items = output.get("num_items") if isinstance(output, Mapping) else None
+    items: Any = output.get("num_items") if isinstance(output, Mapping) else None
     if isinstance(items, Tensor) and items.numel() == 1:
         items = items.item()
-    if items is not None and not (isinstance(items, Real) and 0 <= items < math.inf):
+    if items is not None and not (isinstance(items, Real) and 0 <= float(items) < math.inf):
         raise ValueError(f"num_items={items!r:.60} is not a count. Return one number from 0, such as `mask.sum()`.")
-    return items
+    return None if items is None else float(items)
 
 
 def share_of_step(weights: Sequence[float], rank: int) -> float:
