@@ -50,6 +50,14 @@ def with_attributes(loader: DataLoader, **attributes: Any) -> DataLoader:
     return twin
 
 
+def wrapped_sampler(sampler: Any) -> Any:
+    """Return the sampler that Lightning has wrapped to share it out among ranks, or `None` if `sampler` is no wrapper."""
+    is_wrapper = is_lightning(sampler, "DistributedSamplerWrapper") or is_lightning(
+        sampler, "UnrepeatedDistributedSamplerWrapper"
+    )
+    return sampler.dataset._sampler if is_wrapper else None
+
+
 def pads(sampler: object) -> bool:
     """Return whether `sampler` deals out samples in turn and repeats the first ones to fill the last round."""
     order = getattr(type(sampler), "__iter__", None)

@@ -30,14 +30,21 @@ _LOADERS = Patch(
 )
 
 
+class StartOver(BaseException):
+    """Raised on all ranks during the first step, to run the steps anew. The user's `except Exception` lets it by."""
+
+
 class Observer(Protocol):
     def prepare_loader(self, loader: Any, as_on_one_device: Callable[[Any], Any]) -> Any: ...
     def on_loaders_prepared(self) -> None: ...
-    def before_iterating(self) -> None: ...
+    def before_iterating(self, again: bool) -> None: ...
     def running(self) -> AbstractContextManager[None]: ...
-    def before_steps(self) -> None: ...
+    def before_start_hooks(self) -> None: ...
+    def before_steps(self, again: bool) -> None: ...
     def before_step(self, batch: Any, loader_index: int) -> None: ...
+    def batch_number(self, loader: int, step: int) -> int: ...
     def after_steps(self) -> None: ...
+    def epoch_end_hooks(self) -> AbstractContextManager[Any]: ...
     def after_epoch_end_hooks(self) -> None: ...
 
 
@@ -53,6 +60,8 @@ class ObservedLoop:
     batch_counts: list[int | float]  # after limits; Lightning iterates no further
     stage: RunningStage
     results: LocalResults | None
+    batch_progress: Any
+    _is_starting_over = False
 
     @property
     def is_sequential(self) -> bool:
@@ -67,6 +76,8 @@ class ObservedLoop:
         return getattr(self.trainer, f"limit_{self.stage.dataloader_prefix}_batches")
 
     def setup_data(self) -> None:
+        if self._is_starting_over:
+            return
         connector, prepared = self.trainer._data_connector, []
         stock = connector._prepare_dataloader
 
@@ -92,15 +103,29 @@ class ObservedLoop:
 
     def run(self) -> Any:
         with self.observer.running():
-            return super().run()  # type: ignore[misc]
+            progress = self.batch_progress.state_dict()
+            try:
+                return super().run()  # type: ignore[misc]
+            except StartOver:
+                self.batch_progress.load_state_dict(progress)
+                self.trainer._logger_connector.epoch_end_reached()
+                if self.results is not None:
+                    self.results.forget_steps()
+            with _LOOP.set(self, "_is_starting_over", True):
+                return super().run()  # type: ignore[misc]
+
+    def run_stand_in(self, batch: Any, step: int, loader: int) -> None:
+        raise NotImplementedError
 
     def reset(self) -> None:
-        self.observer.before_iterating()
+        self.observer.before_iterating(self._is_starting_over)
         super().reset()  # type: ignore[misc]
 
     def on_run_start(self) -> None:
-        super().on_run_start()  # type: ignore[misc]
-        self.observer.before_steps()
+        if not self._is_starting_over:
+            self.observer.before_start_hooks()
+            super().on_run_start()  # type: ignore[misc]
+        self.observer.before_steps(self._is_starting_over)
 
     def on_run_end(self) -> Any:
         self.observer.after_steps()
@@ -144,8 +169,16 @@ class ObservedEvaluationLoop(ObservedLoop, _EvaluationLoop):
         self.observer.before_step(batch, dataloader_idx)
         super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
 
+    def run_stand_in(self, batch: Any, step: int, loader: int) -> None:
+        progress, logged_steps = self.batch_progress.state_dict(), self.logger_step(loader)
+        self.results.forget_step_values()
+        super()._evaluation_step(batch, step, loader, None)
+        self.batch_progress.load_state_dict(progress)
+        self._seen_batches_per_dataloader[loader] = logged_steps
+
     def _on_evaluation_epoch_end(self) -> None:
-        super()._on_evaluation_epoch_end()
+        with self.observer.epoch_end_hooks():
+            super()._on_evaluation_epoch_end()
         self.observer.after_epoch_end_hooks()
 
 
@@ -160,6 +193,23 @@ class ObservedPredictionLoop(ObservedLoop, _PredictionLoop):
     def _predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
         self.observer.before_step(batch, dataloader_idx)
         super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
+
+    def _build_kwargs(self, batch: Any, batch_idx: int, dataloader_idx: int | None) -> Any:
+        return super()._build_kwargs(batch, self.observer.batch_number(dataloader_idx or 0, batch_idx), dataloader_idx)
+
+    def run_stand_in(self, batch: Any, step: int, loader: int) -> None:
+        """Run no hook: writers would write the batch again."""
+        trainer = self.trainer
+        batch = trainer.lightning_module._on_before_batch_transfer(
+            trainer.precision_plugin.convert_input(batch), loader
+        )
+        batch = trainer.strategy.batch_to_device(batch, dataloader_idx=loader)
+        kwargs = self._build_kwargs(batch, step, loader if self.num_dataloaders > 1 else None)
+        trainer.strategy.predict_step(*self._build_step_args_from_hook_kwargs(kwargs, "predict_step"))
+
+    def lists_of_batches(self) -> list[tuple[list[Any], list[Any]]]:
+        """Return each loader's predictions and their samples' indices, as far as the loop keeps them."""
+        return list(zip(self._predictions, self.epoch_batch_indices, strict=True))
 
 
 @contextmanager

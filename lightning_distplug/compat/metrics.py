@@ -1,9 +1,9 @@
 """Sync torchmetrics' states over our transport, so that uneven and empty ranks give one device's result."""
 
-import copy
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,49 +15,74 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.gather import gather_over
+from lightning_distplug.collectives.group import Group
 from lightning_distplug.collectives.tracing import untraced
 from lightning_distplug.compat.patches import Patch
 
 RowTypes = dict[tuple[str, str], tuple[torch.dtype, torch.Size]]
 
 
-_SYNC = Patch("`Metric._sync_dist`", "exact evaluation", "It aborts or hangs on uneven data.")
-_EXACT: ContextVar[bool] = ContextVar("exact_metrics", default=False)
-_FIRST_TOUCH = Patch(
-    "`Metric.__getattribute__`",
-    "a stand-in step",
-    "It notes a metric's states before the first update, wherever the metric is kept, to put them back.",
+_SYNC = Patch(
+    "`Metric._sync_dist`, and its overrides in torchmetrics' detection metrics",
+    "exact evaluation, uneven training",
+    "They abort, hang or mix up rows on uneven data.",
 )
-_BEFORE: ContextVar[dict[int, tuple[Metric, dict[str, Any]]] | None] = ContextVar("states_before", default=None)
+
+
+class ExactSync:
+    """The ranks that metrics sync among, and the results that they have cached since."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self._caches: dict[int, tuple[weakref.ref[Any], str, Any]] = {}
+
+    def remember(self, metric: object, attribute: str, when_empty: object) -> None:
+        self._caches[id(metric)] = weakref.ref(metric), attribute, when_empty
+
+    def forget(self) -> None:
+        for metric, attribute, when_empty in self._caches.values():
+            if (alive := metric()) is not None:
+                setattr(alive, attribute, when_empty)
+        self._caches = {}
+
+
+EXACT_SYNC: ContextVar[ExactSync | None] = ContextVar("exact_sync", default=None)
 
 
 @contextmanager
-def exact_metrics() -> Iterator[None]:
+def exact_metrics(group: Group = None) -> Iterator[None]:
     """Replace the sync of all metrics in this thread, which reaches those in callbacks and plain containers too."""
-    token = _EXACT.set(True)
-    try:
-        with _SYNC.wrap(Metric, "_sync_dist", _exact_sync):
-            yield
-    finally:
-        _EXACT.reset(token)
+    overriding = [
+        cls
+        for cls in Metric.__subclasses__()
+        if cls.__module__.startswith("torchmetrics.detection.") and "_sync_dist" in vars(cls)
+    ]
+    with ExitStack() as stack:
+        stack.callback(EXACT_SYNC.set, EXACT_SYNC.get())
+        EXACT_SYNC.set(EXACT_SYNC.get() or ExactSync(group))
+        for cls in (Metric, *overriding):
+            stack.enter_context(_SYNC.wrap(cls, "_sync_dist", _exact_sync))
+        yield
 
 
 def _exact_sync(stock: Callable[..., None]) -> Callable[..., None]:
     @untraced
     def sync(metric: Metric, dist_sync_fn: Callable[..., Any] = gather_all_tensors, process_group: Any = None) -> None:
-        if _EXACT.get() and dist_sync_fn is gather_all_tensors:
-            _sync_states(metric, Channel.open(process_group or metric.process_group))
-        else:
-            stock(metric, dist_sync_fn, process_group)
+        if (exact := EXACT_SYNC.get()) is None or dist_sync_fn is not gather_all_tensors:
+            return stock(metric, dist_sync_fn, process_group)
+        _sync_states(metric, Channel.open(process_group or metric.process_group or exact.group))
+        exact.remember(metric, "_computed", None)
 
     return sync
 
 
-def forget_results(module: nn.Module) -> None:
+def forget_results(module: nn.Module, everywhere: bool = False) -> None:
     """Drop the metrics' cached results: a rank that had one would skip a sync that the others start."""
     for metric in module.modules():
         if isinstance(metric, Metric):
             metric._computed = None
+    if everywhere and (exact := EXACT_SYNC.get()):
+        exact.forget()
 
 
 def _sync_states(metric: Metric, channel: Channel) -> None:
@@ -73,7 +98,10 @@ def _sync_states(metric: Metric, channel: Channel) -> None:
         if reduction is dim_zero_cat:
             merged = torch.cat(parts)
         elif isinstance(getattr(metric, name), list):
-            merged = list(itertools.chain.from_iterable(parts))
+            # A user's override syncs its other states itself, and expects torchmetrics' order: the ranks in turn.
+            in_turn = not type(metric)._sync_dist.__module__.startswith(("lightning_distplug.", "torchmetrics."))
+            rows = itertools.chain.from_iterable(itertools.zip_longest(*parts) if in_turn else parts)
+            merged = [row for row in rows if row is not None or not in_turn]
             merged = reduction(merged) if callable(reduction) and merged else merged
         elif reduction is dim_zero_mean:
             merged = sum(count * states[name][0] for count, states in updated) / sum(count for count, _ in updated)
@@ -125,32 +153,3 @@ def _cat_states(module: nn.Module) -> Iterator[tuple[tuple[str, str], Metric, li
             for name, reduction in metric._reductions.items():
                 if reduction is dim_zero_cat and isinstance(state := getattr(metric, name), list):
                     yield (path, name), metric, state
-
-
-@contextmanager
-def uncounted_updates() -> Iterator[None]:
-    """Undo what this thread adds to any metric meanwhile."""
-    before: dict[int, tuple[Metric, dict[str, Any]]] = {}
-    token = _BEFORE.set(before)
-    try:
-        with _FIRST_TOUCH.wrap(Metric, "__getattribute__", _noting_states):
-            yield
-    finally:
-        _BEFORE.reset(token)
-        for metric, states in before.values():
-            vars(metric).update(states)
-
-
-def _noting_states(get: Callable[[Metric, str], Any]) -> Callable[[Metric, str], Any]:
-    def noting(metric: Metric, name: str) -> Any:
-        before = _BEFORE.get() if name in ("update", "forward") else None
-        if before is not None and id(metric) not in before and "_defaults" in vars(metric):
-            names = [*metric._defaults, "_update_count", "_forward_cache"]
-            before[id(metric)] = metric, {name: _copied(vars(metric)[name]) for name in names} | {"_computed": None}
-        return get(metric, name)
-
-    return noting
-
-
-def _copied(state: Any) -> Any:
-    return state.clone() if isinstance(state, Tensor) else copy.copy(state)

@@ -26,6 +26,7 @@ else:
     _ResultCollection = object  # `extended` supplies the class of the Trainer's namespace
 
 _BORROWED = "borrowed:"
+_FIRST_TERMS = 32
 
 
 class Entry(NamedTuple):
@@ -41,6 +42,7 @@ class Entry(NamedTuple):
     value: float  # of an epoch's mean: its weighted sum
     weight: float
     options: _Metadata
+    first_terms: tuple[float, ...] = ()  # of a sum over evaluation steps without `sync_dist`
 
 
 class LocalResults(_ResultCollection):
@@ -51,6 +53,7 @@ class LocalResults(_ResultCollection):
         self.before_read: Callable[[bool], None] | None = None
         self.unmerged_step_keys: set[str] = set()
         self.muted = False
+        self._first_terms: dict[str, list[Tensor]] = {}
 
     @torch.compiler.disable
     def log(self, *args: Any, **kwargs: Any) -> None:
@@ -59,6 +62,13 @@ class LocalResults(_ResultCollection):
 
     @torch.compiler.disable
     def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
+        meta = self[key].meta
+        if meta.is_sum_reduction and not (self.training or meta.sync.should) and self[key].is_tensor:
+            terms = self._first_terms.setdefault(key, [])
+            if self[key].has_reset:
+                terms.clear()
+            if len(terms) < _FIRST_TERMS:
+                terms.append(value)
         super().update_metrics(key, value, batch_size)
         if _syncs_each_step(self[key]):
             self.unmerged_step_keys.add(key)
@@ -73,6 +83,11 @@ class LocalResults(_ResultCollection):
         if metrics is None:
             for key in [key for key in self if key.startswith(_BORROWED)]:
                 del self[key]
+
+    def forget_steps(self) -> None:
+        for key in [key for key, result in self.items() if _is_per_batch(result.meta)]:
+            del self[key]
+        self.unmerged_step_keys, self._first_terms = set(), {}
 
     def forget_step_values(self) -> None:
         """Lightning would log a value again in each step that lacks it, beside the other ranks' fresh one."""
@@ -128,12 +143,13 @@ class LocalResults(_ResultCollection):
             reduction=meta.reduce_fx.__name__,
             synced=meta.sync.should,
             members=None if group is None else tuple(dist.get_process_group_ranks(group)),
-            per_batch="_step" in meta.fx or "_batch_" in meta.fx,
+            per_batch=_is_per_batch(meta),
             to_logger=meta.logger,
             metric_attribute=None if result.is_tensor else meta.metric_attribute,
             value=value,
             weight=weight,
             options=dataclasses.replace(meta, _sync=_Sync(_should=True)),
+            first_terms=() if on_step else tuple(_floats(self._first_terms.get(key, []))),
         )
 
 
@@ -149,6 +165,10 @@ def log_shared_values(trainer: pl.Trainer, values: Mapping[str, float]) -> None:
     for name, value in values.items():
         tensor = torch.tensor(value, dtype=_get_default_dtype(), device=trainer.strategy.root_device)
         results.log(hook, name, tensor, reduce_fx=torch.max, sync_dist=True)  # unlike a mean, free of rounding
+
+
+def _is_per_batch(meta: _Metadata) -> bool:
+    return "_step" in meta.fx or "_batch_" in meta.fx
 
 
 def _syncs_each_step(result: _ResultMetric) -> bool:

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from lightning_distplug.adapters.monai import exact_monai_metrics
 from lightning_distplug.collectives.agreement import CollectiveError
+from lightning_distplug.collectives.attendance import ROLL_CALL
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.gather import gather
-from lightning_distplug.collectives.group import Group
+from lightning_distplug.collectives.group import Group, world_size
 from lightning_distplug.compat.loops import observing
 from lightning_distplug.compat.metrics import exact_metrics
 from lightning_distplug.compat.namespaces import from_lightning
@@ -20,8 +24,10 @@ from lightning_distplug.compat.patches import Patch
 from lightning_distplug.compat.trainer_state import convert_to_tensors, in_training_batch
 from lightning_distplug.component import Component
 from lightning_distplug.evaluation.all_gather import all_gather
-from lightning_distplug.evaluation.run import ExactEvaluation
+from lightning_distplug.evaluation.run import ExactEvaluation, Options
+from lightning_distplug.lockstep.calls import Calls
 from lightning_distplug.lockstep.signals import Signals
+from lightning_distplug.lockstep.stand_in import is_stand_in
 
 _REDUCTIONS = {"sum": torch.sum, "max": torch.amax, "min": torch.amin, "mean": torch.sum, "avg": torch.sum}
 _ALL_GATHER = Patch(
@@ -34,10 +40,9 @@ Proceed = Callable[..., Any]
 
 
 class Evaluation(Component):
-    def __init__(
-        self, trainer: pl.Trainer, group: Group, signals: Signals, layout: str, exact_predict: bool, shard_streams: bool
-    ) -> None:
+    def __init__(self, trainer: pl.Trainer, group: Group, signals: Signals, options: Options) -> None:
         super().__init__(trainer, group)
+        self._signals, self._options = signals, options
         self._evaluation: ExactEvaluation | None = None
 
     def start(self, run: ExitStack) -> None:
@@ -45,9 +50,10 @@ class Evaluation(Component):
 
     def setup(self, proceed: Proceed, trainer: pl.Trainer) -> None:
         enter = self._run.enter_context
-        self._evaluation = enter(observing(trainer, ExactEvaluation))
+        self._evaluation = enter(observing(trainer, partial(ExactEvaluation, self.group, self._signals, self._options)))
         self._run.callback(setattr, self, "_evaluation", None)
-        enter(exact_metrics())
+        enter(exact_metrics(self.group))
+        enter(exact_monai_metrics())
         enter(_ALL_GATHER.wrap(from_lightning(trainer, "LightningModule"), "all_gather", _whole_structures))
         enter(_ALL_GATHER.set(trainer.strategy, "takes_uneven_data", self._takes_uneven_data))
         proceed(trainer)
@@ -70,6 +76,8 @@ class Evaluation(Component):
     def all_gather(self, proceed: Proceed, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if not self._takes_uneven_data():
             return proceed(tensor, group, sync_grads)
+        if is_stand_in(self.trainer):  # the step may index the result by its rank
+            return apply_to_collection(tensor, Tensor, lambda each: each.expand(world_size(group), *each.shape).clone())
         return all_gather(Channel.open(group or self.group), tensor, self.trainer.strategy.root_device, sync_grads)
 
     def reduce(
@@ -88,16 +96,18 @@ class Evaluation(Component):
         return (min if all else max)(gather([bool(decision)], group=self.group))
 
     def barrier(self, proceed: Proceed, *args: Any, **kwargs: Any) -> None:
-        if self._among_steps:
-            Channel.open(self.group)
-        else:
+        if not self._among_steps:
             proceed(*args, **kwargs)
+        elif isinstance(calls := ROLL_CALL.get(), Calls):
+            calls(self.group, moves_data=False)
 
     def broadcast(self, proceed: Proceed, obj: Any, src: int = 0) -> Any:
         if not self._among_steps:
             return proceed(obj, src)
         if sent := gather([obj] if self.trainer.global_rank == src else [], group=self.group):
             return sent[0]
+        if is_stand_in(self.trainer):
+            return obj
         raise CollectiveError(
             f"broadcast: rank {src} has no such evaluation step. Broadcast before the steps, or set "
             "`DistPlugStrategy(exact_eval=False)` to pad the data as stock DDP does."

@@ -6,7 +6,7 @@ from weakref import WeakSet
 
 import lightning.pytorch as pl
 
-from lightning_distplug.compat.metrics import uncounted_updates
+from lightning_distplug.compat.metric_updates import uncounted_updates
 from lightning_distplug.compat.results import unlogged
 
 _STANDING_IN: "WeakSet[pl.Trainer]" = WeakSet()

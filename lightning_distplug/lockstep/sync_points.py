@@ -1,86 +1,129 @@
 """Keep ranks in step although they run different numbers of steps.
 
 A rank says nothing until it needs the others. Then it posts a note with its position in the run, and waits for a
-note from every rank. Those at the earliest position hold their meeting and go on. The others are further ahead or out
-of data: they post again. So nobody waits for a call that another rank will never make.
+note from every rank. Those at the earliest position sync and go on. The others are further ahead or out of data: they
+post again. So nobody waits for a call that another rank will never make.
 """
 
-import math
 import pickle
 from collections.abc import Callable, Mapping
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from lightning_distplug.collectives.agreement import CollectiveError
+from lightning_distplug.collectives.attendance import taking_roll
 from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.group import Group
+from lightning_distplug.lockstep.signals import Signals
+
+
+class Stage(IntEnum):
+    AT_ONCE = 0  # ahead of whatever the other ranks wait for
+    BEFORE_STEPS = 1
+    STEPS = 2
+    AFTER_STEPS = 3
+
+
+class Phase(IntEnum):
+    STEP = 0
+    STEP_VALUES = 1
+    BATCH_END = 2
+    BATCH_END_VALUES = 3
+    LAST = 4
 
 
 class Position(NamedTuple):
-    loader: float
-    step: float = 0
-    phase: float = 0
+    stage: Stage
+    loader: int = 0
+    exhausted: bool = False  # the rank has run all its steps of this loader
+    step: int = 0
+    phase: Phase = Phase.STEP
 
 
-AT_ONCE = Position(-math.inf)
-BEFORE_STEPS = Position(-1)
-AFTER_STEPS = Position(math.inf)
+AT_ONCE = Position(Stage.AT_ONCE)
 
 
-class _Note(NamedTuple):
+class Note(NamedTuple):
     position: Position
     topic: str
     content: Any
-    steps: int
+    steps: int  # that the rank has started in this run
+    signals: int
+
+
+# Gets the content of the ranks at the earliest position. If it returns a detour, all ranks take that and post again.
+Listener = Callable[[Mapping[int, Any]], Callable[[], None] | None]
 
 
 def _raise_first(reasons: Mapping[int, str]) -> None:
     raise CollectiveError(next(iter(reasons.values())))
 
 
-class Meetings:
-    """The meetings of one run of an evaluation loop."""
+class SyncPoints:
+    """The points at which ranks wait for each other in one run of an evaluation loop."""
 
-    def __init__(self) -> None:
-        self._channel = Channel()
-        self.position = BEFORE_STEPS
+    def __init__(self, group: Group, signals: Signals) -> None:
+        self.channel = Channel(group)
+        self._signals = signals
+        self.position = Position(Stage.BEFORE_STEPS)
         self.own_steps = 0
-        self.steps = [0] * self._channel.size  # each rank's, as of the last meeting
+        self.notes: list[Note] = []  # each rank's, in the last round
+        self.rounds = 0
         # By topic. A listener runs on every rank, present or not, so it may raise or use all ranks.
-        self.listeners: dict[str, Callable[[Mapping[int, Any]], None]] = {"failure": _raise_first}
-        self.in_session = False
+        self.listeners: dict[str, Listener] = {"failure": _raise_first}
+        self.all_together = False  # while a listener runs
         self._others_wait = False
 
     @property
     def among_steps(self) -> bool:
-        return 0 <= self.position.loader < math.inf
+        return self.position.stage == Stage.STEPS and not self.all_together
 
-    def meet(self, topic: str, content: Any = None, position: Position | None = None) -> dict[int, Any]:
+    @property
+    def steps(self) -> list[int]:
+        """Each rank's step count, as of the last round."""
+        return [note.steps for note in self.notes] or [0] * self.channel.size
+
+    def sync(self, topic: str, content: Any = None, position: Position | None = None) -> dict[int, Any]:
         """Return the content of each rank that is at the same position."""
+        channel, position = self.channel, position or self.position
         while True:
-            mine = pickle.dumps(_Note(position or self.position, topic, content, self.own_steps))
-            notes = [pickle.loads(note) for note in self._channel.swap([mine] * self._channel.size)]
-            self.steps = [note.steps for note in notes]
+            mine = pickle.dumps(Note(position, topic, content, self.own_steps, self._signals.pending))
+            notes = self.notes = [pickle.loads(note) for note in channel.swap([mine] * channel.size)]
             earliest = min(note[:2] for note in notes)
             present = {rank: note.content for rank, note in enumerate(notes) if note[:2] == earliest}
             self._others_wait = False
-            if listener := self.listeners.get(earliest[1]):
-                self.in_session = True
-                try:
-                    listener(present)
-                finally:
-                    self.in_session = False
-            if self._channel.me in present:
+            self.rounds += 1
+            if detour := self._act(earliest[1], present):
+                detour()
+            elif channel.me in present:
                 self._others_wait = len(present) < len(notes)
                 return present
 
+    def _act(self, topic: str, present: Mapping[int, Any]) -> Callable[[], None] | None:
+        signals = 0
+        for note in self.notes:
+            signals |= note.signals
+        self.all_together = True
+        try:
+            with taking_roll(None):
+                if signals:
+                    self._signals.act(signals)
+                return self.listeners[topic](present) if topic in self.listeners else None
+        finally:
+            self.all_together = False
+
     def wait_for_all(self, topic: str = "wait", content: Any = None) -> dict[int, Any]:
-        """Meet every rank, after all that any of them still does among the present loader's steps or hooks."""
+        """Sync with every rank, after all that any of them still does among the present loader's steps or hooks."""
         here = self.position
-        last = Position(here.loader, math.inf) if self.among_steps else here._replace(phase=math.inf)
-        present = self.meet(topic, content, last)
-        self.position = Position(here.loader + 1) if self.among_steps else here._replace(step=here.step + 1)
+        if here.stage == Stage.STEPS:
+            last, then = Position(Stage.STEPS, here.loader, exhausted=True), Position(Stage.STEPS, here.loader + 1)
+        else:
+            last, then = here._replace(phase=Phase.LAST), here._replace(step=here.step + 1)
+        present = self.sync(topic, content, last)
+        self.position = then
         return present
 
     def pass_on(self, error: CollectiveError) -> None:
         """Raise `error` on the ranks that had no part in the call that failed, too."""
         if self._others_wait:
-            self.meet("failure", str(error), AT_ONCE)
+            self.sync("failure", str(error), AT_ONCE)

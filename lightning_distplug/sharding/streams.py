@@ -1,9 +1,13 @@
 """Share out a stream that does not shard itself."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from lightning_distplug.collectives.agreement import preparing, share
+from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.payload.tree import open_container
+from lightning_distplug.sharding.digests import digest
 
 
 class StreamShard:
@@ -11,15 +15,28 @@ class StreamShard:
 
     Attributes:
         spans: The samples in each batch that this pass has yielded, by their numbers in the whole stream.
+        is_sharded: False if the stream turned out to differ between ranks. `spans` then stays empty.
     """
 
     def __init__(self, loader: Iterable[Any], rank: int, ranks: int) -> None:
         self.loader, self._rank, self._ranks = loader, rank, ranks
         self.spans: list[range] = []
+        self.is_sharded = True
+        self._opened: Iterator[Any] | None = None
+
+    def open(self, channel: Channel) -> bool:
+        """Start a pass, and return whether it starts alike on all ranks. If not, the stream is left as it is."""
+        with preparing(channel, "a stream"):
+            batches = iter(self.loader)
+            first = list(itertools.islice(batches, 1))
+            start = len(first), digest(first)
+        self._opened = itertools.chain(first, batches)
+        self.is_sharded = len(set(share(channel, "a stream", start))) == 1
+        return self.is_sharded
 
     def __iter__(self) -> Iterator[Any]:
-        self.spans = []
-        return self._own_batches(iter(self.loader))
+        batches, self._opened, self.spans = self._opened or iter(self.loader), None, []
+        return self._own_batches(batches) if self.is_sharded else batches
 
     def _own_batches(self, batches: Iterator[Any]) -> Iterator[Any]:
         start = 0

@@ -17,6 +17,7 @@ from lightning_distplug.component import Component
 from lightning_distplug.devices.errors import DeviceError, quote
 from lightning_distplug.devices.grammar import DevicesInput, parse_devices
 from lightning_distplug.evaluation.component import Evaluation
+from lightning_distplug.evaluation.run import Options
 from lightning_distplug.lockstep.failures import Failures
 from lightning_distplug.lockstep.signals import Signals
 from lightning_distplug.optimizations import Optimization, Plan
@@ -134,8 +135,8 @@ class StrategyBase(_DDPStrategy):
         if fitting and self.uneven_train:
             components.append(Training(trainer, group, signals, self.exact_train))
         if self.exact_eval:
-            options = self.eval_batches, self.exact_predict, self.shard_streams
-            components.append(Evaluation(trainer, group, signals, *options))
+            options = Options(self.eval_batches, self.exact_predict, self.shard_streams)
+            components.append(Evaluation(trainer, group, signals, options))
         if fitting:
             return [*components, Optimizations(trainer, group, self._planner)]
         # The last fit's optimisations still have a part in a checkpoint.

@@ -16,7 +16,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler, WeightedRandomSampler
 
 import lightning_distplug as dp
-from lightning_distplug.sharding.shard import even_runs, split_for
+from lightning_distplug.sharding.layouts import even_runs, split_for
 from tests.evaluation.scoring import (
     Samples,
     Scorer,

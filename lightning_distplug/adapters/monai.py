@@ -1,0 +1,65 @@
+"""MONAI's metrics, whose own sync needs every rank to have data and to make every call."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from lightning_distplug.collectives.gather import gather
+from lightning_distplug.compat.metrics import EXACT_SYNC
+from lightning_distplug.compat.patches import Patch
+
+_SYNC = Patch(
+    "MONAI's `Cumulative._sync`, and `CumulativeAverage.aggregate` and `get_current`",
+    "exact evaluation, if MONAI is imported",
+    "They fail on a rank without data or without the step.",
+)
+
+
+@contextmanager
+def exact_monai_metrics() -> Iterator[None]:
+    with ExitStack() as stack:
+        if metrics := sys.modules.get("monai.metrics"):
+            stack.enter_context(_SYNC.wrap(metrics.Cumulative, "_sync", _exact_buffers))
+            stack.enter_context(_SYNC.wrap(metrics.CumulativeAverage, "aggregate", _exact_average))
+            stack.enter_context(_SYNC.wrap(metrics.CumulativeAverage, "get_current", _exact_current))
+        yield
+
+
+def _exact_buffers(stock: Callable[[Any], None]) -> Callable[[Any], None]:
+    def sync(metric: Any) -> None:
+        exact, state = EXACT_SYNC.get(), vars(metric)
+        if exact is None or state["_synced"]:
+            return stock(metric)
+        own = [torch.stack(rows) for rows in state["_buffers"] or ()]
+        parts = gather([own] if own else [], group=exact.group)
+        if parts:
+            joined = [torch.cat([each.to(column[0].device) for each in column]) for column in zip(*parts, strict=True)]
+            state.update(_synced_tensors=joined, _synced=True)
+            exact.remember(metric, "_synced", False)
+
+    return sync
+
+
+def _exact_average(stock: Callable[..., Any]) -> Callable[..., Any]:
+    return _averaged(stock, lambda metric: (metric.sum, metric.count))
+
+
+def _exact_current(stock: Callable[..., Any]) -> Callable[..., Any]:
+    return _averaged(stock, lambda metric: (metric.val.where(metric.val.isfinite(), 0), torch.ones(())))
+
+
+def _averaged(stock: Callable[..., Any], sum_and_count: Callable[[Any], Any]) -> Callable[..., Any]:
+    def average(metric: Any, to_numpy: bool = True) -> Any:
+        if (exact := EXACT_SYNC.get()) is None:
+            return stock(metric, to_numpy)
+        parts = gather([] if metric.val is None else [sum_and_count(metric)], group=exact.group)
+        if not parts:
+            return 0
+        total, count = (torch.stack(column).sum(0) for column in zip(*parts, strict=True))
+        mean = torch.where(count.to(total.device) > 0, total / count.to(total.device), total)
+        return mean.cpu().numpy() if to_numpy else mean
+
+    return average

@@ -1,0 +1,36 @@
+"""torchdata's `StatefulDataLoader`, whose restored position counts one device's batches."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from lightning_distplug.compat.loaders import with_attributes
+
+_NO_POSITION = {"next_iter_state": None, "_initial_iter_for_state_dict": False}
+
+
+def without_position(loader: DataLoader) -> dict[str, Any]:
+    """Return the attributes with which a copy of `loader` starts at the beginning."""
+    return _NO_POSITION if hasattr(loader, "next_iter_state") else {}
+
+
+def take_remaining_batches(restored: DataLoader, whole: DataLoader) -> Iterator[Any] | None:
+    """Return the indices that `whole` has left from the position of `restored`, if it has one, and use that up."""
+    state = getattr(restored, "next_iter_state", None)
+    if vars(restored).get("_initial_iter_for_state_dict"):  # `state_dict()` has moved it into an iterator
+        state = restored.state_dict()  # type: ignore[attr-defined]
+    if state is None:
+        return None
+    vars(restored).update(_NO_POSITION, _iterator=None)
+    plain = {"worker_init_fn": None, "pin_memory": False, "persistent_workers": False, "collate_fn": _unchanged}
+    return iter(with_attributes(whole, dataset=_Indices(), **plain, **{**_NO_POSITION, "next_iter_state": state}))
+
+
+class _Indices:
+    def __getitem__(self, index: Any) -> Any:
+        return index
+
+
+def _unchanged(indices: Any) -> Any:
+    return indices

@@ -1,0 +1,37 @@
+"""`exact_predict`: number the batches as one device does, and give every rank all predictions."""
+
+from typing import Any
+
+from lightning_distplug.adapters.pytorch_forecasting import lists_of_batches
+from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.gather import gather_over
+from lightning_distplug.compat.loops import ObservedPredictionLoop
+from lightning_distplug.evaluation.assignment import Assignment
+
+
+class Predictions:
+    def __init__(self, loop: ObservedPredictionLoop, channel: Channel, assignment: Assignment) -> None:
+        self._loop, self._channel, self._assignment = loop, channel, assignment
+        self._steps: list[tuple[int, int]] = []  # the loader and the batch's number, for each of this rank's steps
+
+    def number(self, loader: int, step: int) -> int:
+        if self._assignment.shards[loader] is None:  # lengths are unknown, so the ranks' batches count in turn
+            return step * self._channel.size + self._channel.me
+        return self._assignment.batches_before[loader] + step
+
+    def add_step(self, loader: int, step: int) -> None:
+        self._steps.append((loader, self.number(loader, step)))
+
+    def join(self) -> None:
+        for loader, lists in enumerate(self._loop.lists_of_batches()):
+            for each in lists:
+                self._join(each, [step for step in self._steps if step[0] == loader])
+        for callback in self._loop.trainer.callbacks:  # type: ignore[attr-defined]
+            for each in lists_of_batches(callback):
+                self._join(each, self._steps)
+        self._steps = []
+
+    def _join(self, entries: list[Any], steps: list[tuple[int, int]]) -> None:
+        own = list(zip(steps, entries, strict=False))  # a list that is not in use is empty
+        gathered = gather_over(self._channel, own, call="exact_predict")
+        entries[:] = [entry for _, entry in sorted(gathered, key=lambda pair: pair[0])]

@@ -1,0 +1,73 @@
+"""Tell whether ranks hold the same data, from a few entries of it."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from lightning_distplug.adapters.datasets import is_table, stored_rows
+
+_ENTRIES = 16
+_ELEMENTS = 256
+
+
+def digest(data: Any) -> str | None:
+    """Return a digest of a batch, or `None` if it holds nothing that can be compared."""
+    parts = list(_sampled(data, 6))
+    return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest() if parts else None
+
+
+def dataset_digest(dataset: Any) -> str | None:
+    """Digest what a dataset stores for each sample. Loading one could open files, which forked workers would share."""
+    return digest(list(_columns(dataset, 4)))
+
+
+def _columns(dataset: Any, depth: int) -> Iterator[Any]:
+    if is_table(dataset):
+        yield stored_rows(dataset, _spread(len(dataset), _ENTRIES))
+    elif isinstance(dataset, (list, tuple, range, Tensor, np.ndarray)):
+        yield dataset
+    elif depth and hasattr(dataset, "__dict__") and hasattr(dataset, "__len__"):
+        for attribute in vars(dataset).values():
+            is_group = isinstance(attribute, (list, tuple)) and len(attribute) != len(dataset)
+            for value in attribute[:_ENTRIES] if is_group else [attribute]:
+                if isinstance(value, Dataset) or is_table(value) or _length(value) == len(dataset):
+                    yield from _columns(value, depth - 1)
+
+
+def _length(value: Any) -> int | None:
+    if isinstance(value, (Tensor, np.ndarray)):
+        return value.shape[0] if value.ndim else None
+    return len(value) if isinstance(value, (list, tuple, range)) else None
+
+
+def _sampled(node: Any, depth: int) -> Iterator[Any]:
+    if isinstance(node, (str, bytes, int, float)):
+        yield node
+    elif isinstance(node, Tensor):
+        if node.layout is torch.strided and not (node.is_nested or node.is_meta):
+            yield torch.atleast_1d(node)[_spread_over(node.shape)].tolist()
+    elif isinstance(node, np.ndarray):
+        if node.dtype != object:
+            yield np.atleast_1d(node)[_spread_over(node.shape)].tolist()
+    elif depth and isinstance(node, (list, tuple, range)):
+        for index in _spread(len(node), _ENTRIES):
+            yield from _sampled(node[index], depth - 1)
+    elif depth and (isinstance(node, Mapping) or hasattr(node, "num_graphs")):  # a dict, or a batch of PyG
+        fields = node if isinstance(node, Mapping) else node.to_dict()
+        for key in itertools.islice(sorted(fields, key=str), 4 * _ENTRIES):
+            yield from _sampled(fields[key], depth - 1)
+
+
+def _spread(length: int, count: int) -> list[int]:
+    return np.linspace(0, length - 1, min(length, count), dtype=np.int64).tolist()
+
+
+def _spread_over(shape: tuple[int, ...]) -> tuple[list[int], ...]:
+    flat = np.array(_spread(int(np.prod(shape)), _ELEMENTS), np.int64)
+    return tuple(axis.tolist() for axis in np.unravel_index(flat, shape or (1,)))
