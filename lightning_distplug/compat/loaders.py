@@ -51,7 +51,7 @@ def with_attributes(loader: DataLoader, **attributes: Any) -> DataLoader:
 
 
 def wrapped_sampler(sampler: Any) -> Any:
-    """Return the sampler that Lightning has wrapped to share it out among ranks, or `None` if `sampler` is no wrapper."""
+    """Return the sampler inside Lightning's distributed wrapper, or `None` if `sampler` is no such wrapper."""
     is_wrapper = is_lightning(sampler, "DistributedSamplerWrapper") or is_lightning(
         sampler, "UnrepeatedDistributedSamplerWrapper"
     )

@@ -35,8 +35,8 @@ class LayoutChoice:
         self._is_open, trainer = False, self._loop.trainer
         if trainer.predicting:
             self._warn(
-                "`predict_step` talks to other ranks, whose batches are from other stretches of the data and may differ "
-                "in size. Set `eval_batches='global'` for stock DDP's batches, or `'whole'` to keep these."
+                "`predict_step` talks to other ranks, whose batches are from other stretches of the data and may "
+                "differ in size. Set `eval_batches='global'` for stock DDP's batches, or `'whole'` to keep these."
             )
             return
         self.layout = "global"

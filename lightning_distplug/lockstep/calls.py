@@ -58,11 +58,12 @@ class Calls:
 
     def before_raw_call(self, group: Group, description: str) -> None:
         points = self._points
-        if description == BATCH_OF_PAIRS or is_pairwise(description):
-            if not points.among_steps or self._pairs_allowed_at == points.position:
-                return
-            self._pairs_allowed_at = points.position
+        is_for_pairs = description == BATCH_OF_PAIRS or is_pairwise(description)
+        if is_for_pairs and (not points.among_steps or self._pairs_allowed_at == points.position):
+            return
         self._announce(group, description, description != "barrier")
+        if is_for_pairs:
+            self._pairs_allowed_at = points.position
 
     def _announce(self, group: Group, raw: str | None, moves_data: bool) -> list[int]:
         points, members = self._points, membership(group).ranks

@@ -1,5 +1,8 @@
 """A module that scores its data in every usual way, and the one-process run to compare ranks with."""
 
+import warnings
+from contextlib import contextmanager
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -75,6 +78,16 @@ def make_trainer(strategy="distplug", **options):
     return pl.Trainer(devices=dist.get_world_size(), strategy=strategy, **options)
 
 
+@contextmanager
+def warnings_given():
+    """Yield a list that holds our warnings' texts once the block has ended."""
+    texts = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield texts
+    texts += [str(each.message) for each in caught if "lightning_distplug" in each.filename]
+
+
 def numbers(metrics):
     return {name: float(value) for name, value in metrics.items()}
 
@@ -99,16 +112,16 @@ def seen(runs):
     return sorted(pairs, key=lambda pair: pair[0])
 
 
-def assert_exact(runs, oracle):
-    assert seen(runs) == seen([oracle])
+def assert_exact(runs, oracle, order=list):
+    assert order(seen(runs)) == order(seen([oracle]))
     for run in runs:
         assert run["metrics"] == pytest.approx(oracle["metrics"], abs=1e-5, nan_ok=True)
         assert run["returned"] == [pytest.approx(each, abs=1e-5, nan_ok=True) for each in oracle["returned"]]
 
 
-def compare(world_size, loaders, *args, **options):
+def compare(world_size, loaders, *args, order=list, **options):
     """Check that all ranks get one device's numbers and together see its samples."""
     runs, oracle = run_ranks(world_size, evaluate, loaders, *args, **options), evaluate(loaders, *args, **options)
     assert oracle["metrics"] or oracle["batches"]
-    assert_exact(runs, oracle)
+    assert_exact(runs, oracle, order)
     return runs

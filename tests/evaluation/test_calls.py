@@ -13,7 +13,7 @@ from tests.evaluation.scoring import Scorer, Stream, compare, evaluate, loader, 
 from tests.ranks import run_ranks
 
 
-def in_steps(function, data, stage="validate"):
+def in_steps(function, data, stage="validate", layout="whole"):
     """Return what `function(module, ids)` gives in each of this rank's steps."""
     results = []
 
@@ -23,7 +23,7 @@ def in_steps(function, data, stage="validate"):
 
         predict_step = validation_step
 
-    getattr(make_trainer(), stage)(Calling(), data)
+    getattr(make_trainer(dp.DistPlugStrategy(eval_batches=layout)), stage)(Calling(), data)
     return results
 
 
@@ -150,8 +150,8 @@ def test_raw_calls_work_when_every_rank_makes_them_alike():
 @pytest.mark.parametrize(
     ("call", "count", "message"),
     [
-        (all_reduce, 16, "allreduce .* on rank 0 but not on ranks 1-2.*exact_eval=False"),
-        (raw_all_gather, 11, r"\(4,\) int64 on ranks 0-1 but .*\(3,\) int64 on rank 2.*exact_eval=False"),
+        (lambda module, ids: module.global_rank or all_reduce(module, ids), 16, "allreduce .* not on ranks 1-2"),
+        (raw_all_gather, 11, r"\(4,\) int64 on ranks 0-1 but .*\(3,\) int64 on rank 2.*eval_batches.*exact_eval=False"),
         (lambda module, ids: dist.send(ids, (module.global_rank + 1) % 3), 12, "send .*exact_eval=False"),
         (lambda module, ids: module.trainer.strategy.broadcast(1, src=2), 16, "rank 2 has no such"),
         (lambda module, ids: module.all_gather(torch.ones(1, ids.max())), 2, r"all_gather: data is of shape"),

@@ -99,7 +99,8 @@ class ByHand(pl.LightningModule):
 
 @pytest.mark.parametrize("data", [loader(29), DataLoader(Stream(7, 0, 3), 4), DataLoader(Stream(0, 5, 0), 4)])
 def test_metrics_and_collections_logged_or_computed_by_hand(data):
-    assert compare(3, lambda: data, module=ByHand)[2]["metrics"]["in order"] == 1
+    whole = dp.DistPlugStrategy(eval_batches="whole")
+    assert compare(3, lambda: data, module=ByHand, strategy=whole)[2]["metrics"]["in order"] == 1
 
 
 def test_a_list_metric_can_be_computed_after_the_run_with_an_empty_rank():

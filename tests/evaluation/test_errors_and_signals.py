@@ -1,0 +1,108 @@
+"""A failure or a signal on one rank reaches all, and a slow rank runs none into the timeout."""
+
+import datetime
+import logging
+import os
+import signal
+import time
+from pathlib import Path
+from unittest import mock
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+import lightning_distplug as dp
+from tests.evaluation.scoring import loader, make_trainer
+from tests.evaluation.test_fit import Regressor
+from tests.ranks import run_ranks
+
+
+class Disturbed(Regressor):
+    def __init__(self, ranks, disturb):
+        super().__init__()
+        self.ranks, self.disturb = ranks, disturb
+
+    def validation_step(self, batch, batch_idx):
+        if (self.global_rank, batch_idx) in self.ranks and not self.trainer.sanity_checking and not self.current_epoch:
+            self.disturb()
+        super().validation_step(batch)
+
+
+def test_the_users_error_shows_first_and_the_job_saves_and_ends(tmp_path):
+    def fail():
+        raise KeyError("the user's own")
+
+    def fit():
+        logging.getLogger("lightning_distplug").addHandler(logging.FileHandler(tmp_path / "shown"))
+        trainer = make_trainer(callbacks=[OnExceptionCheckpoint(tmp_path)], enable_checkpointing=True, max_epochs=1)
+        with pytest.raises(KeyError if dist.get_rank() else RuntimeError):
+            trainer.fit(Disturbed([(1, 0)], fail), loader(8), loader(16))
+        (tmp_path / f"ended{dist.get_rank()}").touch()
+        os._exit(0)  # as the interpreter would, which closes the connections
+
+    with pytest.raises(FileNotFoundError, match="result0"):
+        run_ranks(2, fit, deadline=60)
+    assert (tmp_path / "ended0").exists() and (tmp_path / "ended1").exists()
+    assert torch.load(tmp_path / "on_exception.ckpt", weights_only=True)["global_step"] == 1
+    first, second = (tmp_path / "shown").read_text().split("Rank 1 failed")[1:]
+    assert "the user's own" in first and "the user's own" in second
+
+
+@pytest.mark.parametrize("ranks", [[(1, 0)], [(0, 1), (1, 0), (2, 0)]])
+def test_sigterm_in_validation_is_lightnings_exception_on_every_rank(ranks):
+    def fit():
+        model = Disturbed(ranks, lambda: signal.raise_signal(signal.SIGTERM))
+        with pytest.raises(SIGTERMException):
+            make_trainer(max_epochs=2).fit(model, loader(12), loader(29))
+        return dp.gather([model.trainer.current_epoch])
+
+    assert run_ranks(3, fit) == [[0, 0, 0]] * 3
+
+
+def test_slurms_requeue_signal_in_validation_saves_every_ranks_state(tmp_path):
+    class Slurm(SLURMEnvironment):
+        def world_size(self):
+            return dist.get_world_size()
+
+        def global_rank(self):
+            return dist.get_rank()
+
+        local_rank = global_rank
+
+        def validate_settings(self, num_devices, num_nodes):
+            pass
+
+    def fit(optimization):
+        os.environ["SLURM_JOB_ID"] = "7"
+        model = Disturbed([(0, 2), (1, 0)], lambda: signal.raise_signal(signal.SIGUSR2))
+        strategy = dp.DistPlugStrategy(optimizations=optimization, cluster_environment=Slurm(True, signal.SIGUSR2))
+        folder = tmp_path / optimization
+        with mock.patch("lightning.pytorch.trainer.connectors.signal_connector.call", return_value=0) as scontrol:
+            make_trainer(strategy, max_epochs=1, default_root_dir=folder).fit(model, loader(16), loader(29))
+        saved = torch.load(min(Path(folder).glob("hpc_ckpt_*.ckpt")), weights_only=True)["distplug_optimizations"]
+        return scontrol.called, saved["shards_missing"], len((saved["reducer"] or {"ranks": "ab"})["ranks"])
+
+    results = run_ranks(2, lambda: [fit(each) for each in ("powersgd", "dgc", "localsgd", "sharding")])
+    assert results == [[(True, False, 2)] * 4, [(False, False, 2)] * 4]
+
+
+def test_a_rank_with_much_more_work_runs_none_into_the_timeout(tmp_path):
+    class Slow(pl.LightningModule):
+        def validation_step(self, batch):
+            time.sleep(0.25 * self.global_rank)
+            self.log("count", 1.0, reduce_fx="sum", sync_dist=True)
+
+    def run():
+        os.environ["LOCAL_RANK"] = os.environ["RANK"] = str(rank := dist.get_rank())
+        dist.barrier()
+        dist.destroy_process_group()
+        timeout, store = datetime.timedelta(seconds=4), dist.FileStore(str(tmp_path / "store"), 2)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timeout)
+        return make_trainer(dp.DistPlugStrategy(timeout=timeout)).validate(Slow(), loader(48, 1), verbose=False)
+
+    assert run_ranks(2, run) == [[{"count": 48}]] * 2

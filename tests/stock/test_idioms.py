@@ -1,0 +1,180 @@
+"""Modules that are right under stock DDP are right under ours, or are told what to set."""
+
+import random
+from functools import partial
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torch.distributed as dist
+import torchmetrics as tm
+from torch.utils.data import DataLoader
+from torchmetrics.functional.classification import binary_average_precision
+
+from tests.hardware import Hardware
+from tests.stock import idioms
+from tests.stock.three_ways import Case, three_ways
+
+CONTRASTIVE = (
+    idioms.Contrastive,
+    idioms.PicksItsOwn,
+    idioms.WithOurGather,
+    idioms.WithTorchsAutogradGather,
+    idioms.WithAGatherLayer,
+    idioms.SigmoidRing,
+    idioms.Centred,
+)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_steps_that_talk_give_one_devices_numbers_at_the_global_batch(hardware, ranks):
+    cases = {each.__name__: Case(each, idioms.pairs(96 - 6), 24 // ranks, True) for each in CONTRASTIVE}
+    cases["identity"] = Case(idioms.Contrastive, idioms.identity(60), 16, True)
+    results = three_ways(hardware, ranks, cases)
+    for name, (one, ours, warned) in results.items():
+        assert (ours, warned) == (pytest.approx(one, abs=1e-5), []), name
+    assert results["identity"][1]["top1"] == 1
+
+
+def test_samples_left_over_count_once_also_where_a_rank_stands_in(hardware):
+    def run():
+        scores = {}
+        for count in (41, 2):
+            for module in CONTRASTIVE:
+                data = idioms.pairs(count) if module is idioms.Centred else idioms.identity(count)
+                (scores[module.__name__, count],) = hardware.trainer().validate(module(), data(8), verbose=False)
+        return scores
+
+    first, *others = hardware.run(3, run)
+    assert others == [first] * 2
+    for (name, count), scores in first.items():
+        if name == "Centred":
+            assert [scores[key] for key in ("samples", "counted", "listed")] == [count] * 3
+            assert scores["mean label"] == pytest.approx((torch.arange(count) * 4 // count).float().mean())
+        elif name != "SigmoidRing":
+            assert scores["top1"] == 1, name
+
+
+class OwnLists(pl.LightningModule):
+    def __init__(self, score):
+        super().__init__()
+        self.score, self.lists = score, {}
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.lists.setdefault(dataloader_idx, []).append(batch)
+
+    def on_validation_epoch_end(self):
+        for index, batches in self.lists.items():
+            self.log(f"score {index}", self.score(batches), sync_dist=True)
+
+
+def average_precision(batches):
+    scores, labels = torch.cat(batches).T
+    return binary_average_precision(scores, labels.long())
+
+
+class Counting(pl.LightningModule):
+    def __init__(self, talk):
+        super().__init__()
+        self.talk = talk
+
+    def validation_step(self, batch):
+        self.log("count", float(len(self.talk(self, batch))), reduce_fx="sum")
+
+
+def test_numbers_that_cannot_be_merged_are_named():
+    scored = torch.stack([(torch.arange(16) * 0.05 + torch.arange(16) % 3 * 0.08), (torch.arange(16) >= 8).float()], 1)
+
+    def two(size):
+        return [DataLoader(torch.arange(6.0), size), DataLoader(torch.arange(400.0), size)]
+
+    def one(size):
+        return DataLoader(torch.arange(22.0), size)
+
+    def after_a_barrier(module, batch):
+        module.trainer.strategy.barrier()
+        return batch
+
+    cases = {
+        "precision": Case(partial(OwnLists, average_precision), partial(DataLoader, scored), 4),
+        "two means": Case(partial(OwnLists, lambda batches: torch.cat(batches).mean()), two, 4),
+        "means of batch means": Case(
+            partial(OwnLists, lambda each: torch.stack([b.mean() for b in each]).mean()), two, 4
+        ),
+        "two opaque means": Case(partial(OwnLists, lambda each: sum(map(sum, each)) / sum(map(len, each))), two, 4),
+        "barrier": Case(partial(Counting, after_a_barrier), one, 4),
+        "gathered": Case(partial(Counting, lambda module, batch: module.all_gather(batch).flatten()), one, 4),
+        "weighted steps": Case(idioms.WeightedSteps, idioms.pairs(29), 4),
+        "bank": Case(idioms.NearestNeighbour, lambda size: [idioms.pairs(count)(size) for count in (30, 14)], 4),
+    }
+    results = three_ways(Hardware(), 2, cases)
+    for name in ("two means", "means of batch means", "barrier", "gathered", "weighted steps", "bank"):
+        assert results[name][1] == pytest.approx(results[name][0], abs=1e-5), name
+    assert results["two means"][1]["score 0"] == 2.5
+    assert results["barrier"][1]["count"] == 22
+    warned = {name: each[2] for name, each in results.items()}
+    assert warned["two means"] == warned["means of batch means"] == warned["barrier"] == []
+    (precision,), (gathered,), (bank,) = warned["precision"], warned["gathered"], warned["bank"]
+    assert "'score 0'" in precision and "differ widely" in precision and "GatherOutputs" in precision
+    assert "'count'" in gathered and "global already" in gathered
+    assert "eval_batches" in bank
+    assert "several loaders" in warned["two opaque means"][0]
+
+
+def _reduced(values):
+    total = torch.stack([values.sum(), values.new_tensor(len(values))])
+    if dist.is_initialized():
+        dist.all_reduce(total)
+    return total[0] / total[1]
+
+
+IN_STEPS = {
+    "mean": lambda m, x: m.log("mean", x.mean()),
+    "synced mean": lambda m, x: m.log("synced mean", x.mean(), sync_dist=True),
+    "sum": lambda m, x: m.log("sum", x.sum(), reduce_fx="sum"),
+    "count": lambda m, x: m.log("count", float(len(x)), reduce_fx="sum", sync_dist=True),
+    "max": lambda m, x: m.log("max", x.max(), reduce_fx="max", sync_dist=True),
+    "metric": lambda m, x: (m.metric.update(x), m.log("metric", m.metric)),
+    "compute": lambda m, x: (m.running.update(x), m.running.compute()),
+    "gathered": lambda m, x: m.log("gathered", m.all_gather(x).mean(), sync_dist=True),
+    "barrier": lambda m, x: m.trainer.strategy.barrier(),
+    "raw": lambda m, x: m.log("raw", _reduced(x), sync_dist=True),
+}
+AT_THE_END = {
+    "own mean": lambda m: m.log("own mean", torch.cat(m.kept).mean(), sync_dist=True),
+    "own means": lambda m: m.log("own means", torch.stack([each.mean() for each in m.kept]).mean(), sync_dist=True),
+    "own median": lambda m: m.log("own median", torch.cat(m.kept).median(), sync_dist=True),
+    "own sum": lambda m: m.log("own sum", torch.cat(m.kept).sum(), reduce_fx="sum", sync_dist=True),
+    "all rows": lambda m: m.log("all rows", m.all_gather(torch.cat(m.kept)).std()),
+    "by hand": lambda m: m.log("by hand", _reduced(torch.cat(m.kept))),
+}
+
+
+class Assembled(pl.LightningModule):
+    def __init__(self, in_steps, at_the_end):
+        super().__init__()
+        self.in_steps, self.at_the_end, self.kept = in_steps, at_the_end, []
+        self.metric, self.running = tm.MeanMetric(), tm.SumMetric()
+
+    def validation_step(self, batch):
+        self.kept.append(batch)
+        for name in self.in_steps:
+            IN_STEPS[name](self, batch)
+
+    def on_validation_epoch_end(self):
+        if "compute" in self.in_steps:
+            self.log("compute", self.running.compute())
+        for name in self.at_the_end:
+            AT_THE_END[name](self)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_random_modules(ranks):
+    draw, cases = random.Random(ranks), {}
+    for seed in range(25):
+        values = torch.rand(draw.randint(ranks, 40), generator=torch.Generator().manual_seed(seed))
+        values = values.sort().values if draw.random() < 0.5 else values
+        parts = draw.sample(list(IN_STEPS), draw.randint(1, 3)), draw.sample(list(AT_THE_END), 2)
+        size = draw.randint(1, 7)
+        cases[str((parts, len(values), size))] = Case(partial(Assembled, *parts), partial(DataLoader, values), size)
+    three_ways(Hardware(), ranks, cases)
