@@ -1,0 +1,168 @@
+"""Every metric of torchmetrics that needs no download gives one device's result."""
+
+import inspect
+import warnings
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torchmetrics as tm
+import torchmetrics.clustering
+import torchmetrics.detection
+import torchmetrics.nominal
+import torchmetrics.segmentation
+import torchmetrics.shape
+from torch.utils.data import DataLoader
+
+from tests.evaluation.scoring import make_trainer
+from tests.ranks import run_ranks
+
+SAMPLES, CLASSES = 14, 3
+WORDS = ["the", "cat", "sat", "on", "a", "mat", "today"]
+PACKAGES = "aggregation audio classification clustering image nominal regression retrieval segmentation shape text"
+REQUIRED = {
+    "num_classes": CLASSES,
+    "num_labels": CLASSES,
+    "num_groups": 2,
+    "beta": 0.5,
+    "p": 2.0,
+    "data_range": 1.0,
+    **dict.fromkeys(("min_recall", "min_precision", "min_sensitivity", "min_specificity"), 0.3),
+}
+
+
+def inputs():
+    """Return forms of arguments for `update`, each with a first dimension of samples."""
+    torch.manual_seed(0)
+
+    def real(*shape):
+        return torch.rand(SAMPLES, *shape) * 0.9 + 0.05
+
+    def whole(high, *shape):
+        return torch.randint(high, (SAMPLES, *shape))
+
+    def texts():
+        return [" ".join(WORDS[word] for word in row) for row in whole(len(WORDS), 6)]
+
+    return [
+        (real(), real()),
+        (real(), torch.arange(SAMPLES) % 2),
+        (real(CLASSES).softmax(1), torch.arange(SAMPLES) % CLASSES),
+        (real(CLASSES), whole(2, CLASSES)),
+        (whole(CLASSES), whole(CLASSES)),
+        (real(), torch.arange(SAMPLES) % 2, torch.arange(SAMPLES) // 2 % 2),
+        (real(CLASSES), real(CLASSES)),
+        (real(3, 24, 24), real(3, 24, 24)),
+        (whole(2, CLASSES, 8, 8), whole(2, CLASSES, 8, 8)),
+        (real(5, CLASSES), whole(CLASSES, 5)),
+        (real(5, 2), real(5, 2)),
+        (real(3, 24, 24),),
+        (real(),),
+        (texts(), texts()),
+        (texts(), [[each] for each in texts()]),
+    ]
+
+
+def build(cls):
+    parameters = inspect.signature(cls.__init__).parameters
+    return cls(**{name: value for name, value in REQUIRED.items() if name in parameters})
+
+
+def catalogue():
+    """Return each class that can be built here, with the first form of input that it takes."""
+    forms, found = inputs(), {}
+    for package in PACKAGES.split():
+        for name, cls in inspect.getmembers(getattr(tm, package), inspect.isclass):
+            is_task_switch = "task" in inspect.signature(cls.__new__).parameters
+            needs_a_network = any(
+                word in name for word in ("BERT", "InfoLM", "Inception", "Perceptual", "ARNIQA", "Deep")
+            )
+            # A running window of the last steps, and a sentence splitter that is downloaded.
+            if (
+                not issubclass(cls, tm.Metric)
+                or is_task_switch
+                or needs_a_network
+                or name.startswith(("Running", "ROUGE"))
+            ):
+                continue
+            for number, form in enumerate(forms):
+                try:
+                    metric = build(cls)
+                    metric.update(*form)
+                    metric.compute()
+                except Exception:
+                    continue
+                found[name] = cls, number
+                break
+    return found
+
+
+class Everything(pl.LightningModule):
+    def __init__(self, found):
+        super().__init__()
+        self.forms, self.metrics = inputs(), {name: (build(cls), form) for name, (cls, form) in found.items()}
+
+    def validation_step(self, rows):
+        for metric, form in self.metrics.values():
+            metric.update(*(each[rows[0] : rows[-1] + 1] for each in self.forms[form]))
+
+    def on_validation_epoch_end(self):
+        self.results = {name: metric.compute() for name, (metric, _) in self.metrics.items()}
+
+
+def test_the_catalogue():
+    warnings.simplefilter("ignore")
+    found = catalogue()
+    assert len(found) >= 140
+
+    def score(count):
+        warnings.simplefilter("ignore")
+        model = Everything(found)
+        make_trainer().validate(model, DataLoader(range(count), 4), verbose=False)
+        return model.results
+
+    oracle, wrong = score(SAMPLES), []
+    for results in run_ranks(3, score, SAMPLES):
+        for name, right in oracle.items():
+            try:
+                torch.testing.assert_close(
+                    results[name], right, atol=1e-4, rtol=1e-4, equal_nan=True, check_dtype=False
+                )
+            except AssertionError as error:
+                wrong.append(f"{name}: {error}")
+    assert wrong == []
+
+
+class Segmenter(pl.LightningModule):
+    def __init__(self, most_objects):
+        super().__init__()
+        self.most_objects, self.precision = most_objects, tm.detection.MeanAveragePrecision(iou_type="segm")
+
+    def validation_step(self, images):
+        for image in images.tolist():
+            draw, count = torch.Generator().manual_seed(image), 1 + image % self.most_objects
+            truth = torch.rand(count, 12, 12, generator=draw) < 0.5
+            guess = truth ^ (torch.rand(count, 12, 12, generator=draw) < 0.08 * image)
+            labels, scores = torch.zeros(count, dtype=torch.long), torch.rand(count, generator=draw)
+            self.precision.update(
+                [{"masks": guess, "scores": scores, "labels": labels}], [{"masks": truth, "labels": labels}]
+            )
+
+    def on_validation_epoch_end(self):
+        self.log("map", self.precision.compute()["map"])
+
+
+@pytest.mark.skipif(not hasattr(tm.detection, "MeanAveragePrecision"), reason="this torchmetrics needs torchvision")
+def test_mask_precision_keeps_masks_with_their_scores():
+    def score():
+        import torchmetrics.detection.mean_ap as module
+
+        module._TORCHVISION_AVAILABLE = True  # only boxes need it
+        cases = [(1, 4), (3, 4), (3, 7), (3, 2)]
+        return [
+            make_trainer().validate(Segmenter(most), DataLoader(range(count)), verbose=False) for most, count in cases
+        ]
+
+    (oracle,) = run_ranks(1, score, backend=None)
+    assert 0 < oracle[0][0]["map"] < 1
+    assert run_ranks(3, score) == [oracle] * 3
