@@ -34,6 +34,7 @@ class Assignment:
         self._own_shares: dict[int, list[Batches]] = {}  # of the loaders whose samplers shard by themselves
         self.loaders: list[Any] = []
         self.shards: list[Shard | None] = []  # `None` for a loader that is left as it is, and for a stream
+        self.has_odd_batches = False  # smaller ones than one device or stock DDP would have
         self.batches_before: list[int] = []  # for each loader: how many the lower ranks have
 
     def prepare_loader(self, loader: Any, as_on_one_device: Callable[[Any], Any]) -> Any:
@@ -86,13 +87,18 @@ class Assignment:
         channel = self._channel
         with preparing(channel, _CALL):
             messages: list[Any] = [b""] * channel.size
+            is_odd = False
             if channel.me == 0:
                 shares = [self._shares(index, layout, splits_batches) for index in self._drawn]
+                is_odd = any(
+                    len(each[0]) != len(each[-1]) if layout == "global" else sum(map(len, each)) > len(drawn)
+                    for each, drawn in zip(shares, self._drawn.values(), strict=True)
+                )
                 starts = [list(itertools.accumulate(map(len, each), initial=0)) for each in shares]
                 for rank in range(channel.size):
                     own = [(each[rank], before[rank]) for each, before in zip(shares, starts, strict=True)]
                     messages[rank] = pickled(own, "a sampler's indices")
-        share(channel, _CALL, None)
+        self.has_odd_batches = share(channel, _CALL, is_odd)[0]
         for index, (batches, before) in zip(self._drawn, pickle.loads(channel.swap(messages)[0]), strict=True):
             shard, self.batches_before[index] = self._shard(index), before
             shard.batches, shard.was_iterated = batches, False

@@ -19,7 +19,7 @@ from lightning_distplug.lockstep.sync_points import AT_ONCE, Phase, SyncPoints
 
 EPOCH_VALUES = "epoch values"
 _STEP_VALUES = "step values"
-_WIDE_SPREAD = 0.05  # of the largest value
+_WIDE_SPREAD = 0.02  # of the largest value
 _EXACT_INSTEAD = "A torchmetrics object, or `GatherOutputs` with `on_outputs_gathered`, is exact."
 
 
@@ -37,6 +37,7 @@ class LoggedValues:
         self.samples: Counter[int] = Counter()
         self.steps: Counter[int] = Counter()
         self.means = Means()
+        self.has_odd_batches = False
         points.listeners[EPOCH_VALUES] = self._merge_epoch_values
         points.listeners[_STEP_VALUES] = self._merge_step_values
 
@@ -149,11 +150,18 @@ class LoggedValues:
                 [parts[rank]._replace(value=parts[rank].value * each, weight=each) for rank, each in weights.items()]
             )
 
-        for weights in samples + steps:
-            if any(weights.values()) and all(
-                not each or each in reports[rank].averaged[key] for rank, each in weights.items()
-            ):
-                return weighted(weights)
+        def was_averaged(counts: Mapping[int, int]) -> bool:
+            return any(counts.values()) and all(not each or each in reports[rank].averaged[key] for rank, each in counts.items())
+
+        if weights := next(filter(was_averaged, samples), None):
+            return weighted(weights)
+        if weights := next(filter(was_averaged, steps), None):
+            if self.has_odd_batches:
+                self._warn(
+                    f"`self.log({name!r}, ..., sync_dist=True)` is a mean of batch means, and some batches were cut "
+                    "small so that no sample repeats. Log it in the step, which weights each batch by its size."
+                )
+            return weighted(weights)
         if not np.allclose([weighted(each) for each in samples], weighted(samples[-1]), equal_nan=True):
             self._warn(
                 f"`self.log({name!r}, ..., sync_dist=True)` may be a mean over any of several loaders, whose shares "

@@ -122,6 +122,8 @@ class ExactEvaluation:
         elif self._values is not None:
             self._values.samples.clear()
             self._values.steps.clear()
+        if self._values is not None:
+            self._values.has_odd_batches = self._assignment.has_odd_batches
         self._points.position, self._points.own_steps = Position(Stage.STEPS), 0
         self._steps_before_loader = [0] * self._channel.size
 

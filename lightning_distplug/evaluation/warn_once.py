@@ -10,4 +10,4 @@ class WarnOnce:
     def __call__(self, message: str) -> None:
         if message not in self._given:
             self._given.add(message)
-            rank_zero_warn(message, stacklevel=3)
+            rank_zero_warn(message)

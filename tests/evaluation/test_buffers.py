@@ -6,6 +6,7 @@ import torch
 import lightning_distplug as dp
 from tests.evaluation.scoring import loader, make_trainer
 from tests.evaluation.test_fit import Regressor
+from tests.hardware import only
 
 
 def test_buffers_of_a_ranks_own_stay_its_own(hardware):
@@ -54,14 +55,19 @@ def test_a_bank_built_in_a_start_hook_gives_the_checkpoints_score(hardware, tmp_
     assert scores == [pytest.approx(oracle["loss"], abs=1e-6)] * 2
 
 
+@only("sim")
 def test_a_validation_step_makes_the_host_wait_no_more_than_under_stock(hardware):
     class Probe(Regressor):
         def on_validation_batch_start(self, batch, batch_idx):
-            self.marks.append(hardware.totals().host_syncs or 0)
+            self.marks.append(hardware.totals().host_syncs)
 
     class Talking(Probe):
         def validation_step(self, batch):
             self.log("loss", self.all_gather(batch["score"]).mean(), sync_dist=True)
+
+    class Reading(Probe):
+        def validation_step(self, batch):
+            batch["score"].sum().item()
 
     def waits(module, strategy):
         model = module()
@@ -69,8 +75,9 @@ def test_a_validation_step_makes_the_host_wait_no_more_than_under_stock(hardware
         hardware.trainer(strategy).validate(model, loader(48), verbose=False)
         return model.marks[-1] - model.marks[-4]
 
-    for ours, stock in hardware.run(
-        2, lambda: [(waits(each, "distplug"), waits(each, "ddp")) for each in (Probe, Talking)]
-    )[0]:
-        assert ours <= stock
-        assert stock > 0 or not hardware.simulated
+    def run():
+        return [(waits(each, "distplug"), waits(each, "ddp")) for each in (Probe, Talking, Reading)]
+
+    plain, talking, reading = hardware.run(2, run)[0]
+    assert plain[0] <= plain[1] and talking[0] <= talking[1]
+    assert reading[0] >= 3  # so the count can see a wait

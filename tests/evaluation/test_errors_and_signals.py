@@ -78,7 +78,7 @@ def test_slurms_requeue_signal_in_validation_saves_every_ranks_state(tmp_path):
             pass
 
     def fit(optimization):
-        os.environ["SLURM_JOB_ID"] = "7"
+        os.environ.update(SLURM_JOB_ID="7", SLURM_NODEID="0")
         model = Disturbed([(0, 2), (1, 0)], lambda: signal.raise_signal(signal.SIGUSR2))
         strategy = dp.DistPlugStrategy(optimizations=optimization, cluster_environment=Slurm(True, signal.SIGUSR2))
         folder = tmp_path / optimization

@@ -11,6 +11,7 @@ from lightning.pytorch.loggers import Logger
 from torch.utils.data import DataLoader
 
 import lightning_distplug as dp
+from lightning_distplug.collectives.channel import Channel
 from tests.evaluation.scoring import Scorer, Stream, compare, evaluate, loader, make_trainer, numbers
 from tests.ranks import run_ranks
 
@@ -178,7 +179,7 @@ def test_sized_loaders_and_streams_send_nothing_for_a_step():
             self.log("mean", batch["score"].mean(), sync_dist=True)
 
     def swaps(data):
-        with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as swap:
+        with mock.patch.object(Channel, "swap", autospec=True, side_effect=Channel.swap) as swap:
             evaluate(lambda: data, module=Plain)
         return swap.call_count
 

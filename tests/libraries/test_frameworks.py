@@ -1,5 +1,6 @@
 """Libraries that are too heavy for `make test`. `make test-frameworks` installs them and runs this."""
 
+import importlib.util
 import os
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch.distributed as dist
 import lightning_distplug as dp
 from tests.ranks import QUIET, run_ranks
 
-pytestmark = pytest.mark.frameworks
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("darts"), reason="`make test-frameworks` runs these")
 
 
 def test_darts_fits_and_validates_through_pytorch_lightning():

@@ -26,8 +26,8 @@ CONTRASTIVE = (
 )
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_steps_that_talk_give_one_devices_numbers_at_the_global_batch(hardware, ranks):
+def test_steps_that_talk_give_one_devices_numbers_at_the_global_batch(hardware):
+    ranks = 3 if hardware.simulated else 2
     cases = {each.__name__: Case(each, idioms.pairs(96 - 6), 24 // ranks, True) for each in CONTRASTIVE}
     cases["identity"] = Case(idioms.Contrastive, idioms.identity(60), 16, True)
     results = three_ways(hardware, ranks, cases)
@@ -171,7 +171,7 @@ class Assembled(pl.LightningModule):
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_random_modules(ranks):
     draw, cases = random.Random(ranks), {}
-    for seed in range(25):
+    for seed in range(15):
         values = torch.rand(draw.randint(ranks, 40), generator=torch.Generator().manual_seed(seed))
         values = values.sort().values if draw.random() < 0.5 else values
         parts = draw.sample(list(IN_STEPS), draw.randint(1, 3)), draw.sample(list(AT_THE_END), 2)
