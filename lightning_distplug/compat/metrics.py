@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
+from torchmetrics.regression import NormalizedRootMeanSquaredError
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_mean
 from torchmetrics.utilities.distributed import gather_all_tensors
 
@@ -109,6 +110,17 @@ def _sync_states(metric: Metric, channel: Channel) -> None:
             merged = torch.stack(torch.broadcast_tensors(*(state for (state,) in parts)))
             merged = reduction(merged) if callable(reduction) else merged
         setattr(metric, name, merged)
+    if isinstance(metric, NormalizedRootMeanSquaredError):
+        _pool_moments(metric)
+
+
+def _pool_moments(metric: Any) -> None:
+    """This metric's own merge of the ranks' moments raises on three ranks."""
+    total = metric.total.sum(0)
+    mean = (metric.total * metric.mean_val).sum(0) / total
+    metric.var_val = (metric.var_val + metric.total * (metric.mean_val - mean) ** 2).sum(0)
+    metric.total, metric.mean_val, metric.target_squared = total, mean, metric.target_squared.sum(0)
+    metric.min_val, metric.max_val = metric.min_val.amin(0), metric.max_val.amax(0)
 
 
 def _is_untouched(metric: Metric) -> bool:

@@ -27,7 +27,7 @@ class _Report(NamedTuple):
     entries: dict[str, Entry]
     samples: Counter[int]  # by loader
     steps: Counter[int]
-    averaged: dict[str, set[int]]  # by key: how many numbers the value may be a mean of
+    averaged: dict[str, int | None]  # by key: how many numbers the value is a mean of, if that is known
 
 
 class LoggedValues:
@@ -73,7 +73,7 @@ class LoggedValues:
             return
         channel, results = self._points.channel, self._loop.results
         entries = results.epoch_entries(keys)
-        averaged = {key: self.means.counts_of(each.value) for key, each in entries.items() if _is_lone_mean(each)}
+        averaged = {key: self.means.count_of(each.value) for key, each in entries.items() if _is_lone_mean(each)}
         reports = share(channel, "self.log", _Report(entries, self.samples, self.steps, averaged))
         for key, parts in by_key({rank: each.entries for rank, each in enumerate(reports)}, self._rank).items():
             entry, metric = next(iter(parts.values())), None
@@ -151,7 +151,9 @@ class LoggedValues:
             )
 
         def was_averaged(counts: Mapping[int, int]) -> bool:
-            return any(counts.values()) and all(not each or each in reports[rank].averaged[key] for rank, each in counts.items())
+            return any(counts.values()) and all(
+                not each or each == reports[rank].averaged[key] for rank, each in counts.items()
+            )
 
         if weights := next(filter(was_averaged, samples), None):
             return weighted(weights)

@@ -25,7 +25,7 @@ class Means(TorchFunctionMode):
             self._taken.append((result.detach(), args[0].numel()))
         return result
 
-    def counts_of(self, value: float) -> set[int]:
-        """Return the element counts of the means that came out as `value`."""
-        # Lightning keeps a logged value in float32.
-        return {count for mean, count in self._taken if abs(mean.item() - value) <= 1e-7 * abs(value)}
+    def count_of(self, value: float) -> int | None:
+        """Return the element count of the last mean that came out as `value`, which Lightning keeps in float32."""
+        matches = (count for mean, count in reversed(self._taken) if abs(mean.item() - value) <= 1e-7 * abs(value))
+        return next(matches, None)

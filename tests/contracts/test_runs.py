@@ -80,7 +80,7 @@ def test_updates_are_undone_also_in_a_collection_that_shares_states():
 
 
 def test_the_only_metrics_that_sync_in_their_own_way_are_covered():
-    import torchmetrics.detection  # noqa: F401
+    import torchmetrics.detection.mean_ap  # noqa: F401
 
     def overriding(cls):
         return {each.__name__ for each in cls.__subclasses__() if {"_sync_dist", "sync"} & vars(each).keys()}.union(

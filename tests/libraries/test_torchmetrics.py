@@ -2,13 +2,13 @@
 
 import inspect
 import warnings
+from functools import partial
 
 import lightning.pytorch as pl
-import pytest
 import torch
 import torchmetrics as tm
 import torchmetrics.clustering
-import torchmetrics.detection
+import torchmetrics.detection.mean_ap
 import torchmetrics.nominal
 import torchmetrics.segmentation
 import torchmetrics.shape
@@ -64,7 +64,7 @@ def inputs():
 
 
 def build(cls):
-    parameters = inspect.signature(cls.__init__).parameters
+    parameters = inspect.signature(cls.__init__).parameters if inspect.isclass(cls) else {}
     return cls(**{name: value for name, value in REQUIRED.items() if name in parameters})
 
 
@@ -94,6 +94,21 @@ def catalogue():
                     continue
                 found[name] = cls, number
                 break
+    for kind in ("range", "std", "l2"):
+        found[f"normalised by {kind}"] = partial(tm.NormalizedRootMeanSquaredError, kind), 0
+    for wrapper in (tm.wrappers.MinMaxMetric, tm.wrappers.ClasswiseWrapper):
+        found[wrapper.__name__] = (
+            (
+                lambda wrapper=wrapper: wrapper(
+                    tm.Recall(
+                        "multiclass",
+                        num_classes=CLASSES,
+                        average="macro" if wrapper is tm.wrappers.MinMaxMetric else None,
+                    )
+                )
+            ),
+            2,
+        )
     return found
 
 
@@ -136,7 +151,7 @@ def test_the_catalogue():
 class Segmenter(pl.LightningModule):
     def __init__(self, most_objects):
         super().__init__()
-        self.most_objects, self.precision = most_objects, tm.detection.MeanAveragePrecision(iou_type="segm")
+        self.most_objects, self.precision = most_objects, tm.detection.mean_ap.MeanAveragePrecision(iou_type="segm")
 
     def validation_step(self, images):
         for image in images.tolist():
@@ -152,7 +167,6 @@ class Segmenter(pl.LightningModule):
         self.log("map", self.precision.compute()["map"])
 
 
-@pytest.mark.skipif(not hasattr(tm.detection, "MeanAveragePrecision"), reason="this torchmetrics needs torchvision")
 def test_mask_precision_keeps_masks_with_their_scores():
     def score():
         import torchmetrics.detection.mean_ap as module

@@ -65,7 +65,8 @@ def test_patches_end_in_any_order_and_equal_ones_apply_once(order, inherited):
 
 def snapshot():
     classes = dist.ProcessGroup, dist.P2POp, torchmetrics.Metric, pl.LightningModule, logging.Logger
-    return [dict(vars(each)) for each in classes], patches.patched()
+    methods = {(each, name): value for each in classes for name, value in vars(each).items() if callable(value)}
+    return methods | dict.fromkeys(patches.patched())
 
 
 def test_nothing_stays_patched_when_an_exception_hook_raises():
