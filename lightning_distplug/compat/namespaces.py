@@ -39,7 +39,11 @@ def require_namespace_of(trainer: object, ours: object) -> None:
         raise TypeError(f"This {type(ours).__name__} is {import_advice(ours)}.")
 
 
-@functools.cache
 def extended(base: type, mixin: type) -> type:
     """Return `base` with `mixin` ahead of it. It thus serves either namespace, and a user's own subclass."""
-    return type(base.__name__, (mixin, base), {"__module__": mixin.__module__})
+    return _subclass((mixin, base))
+
+
+@functools.cache
+def _subclass(bases: tuple[type, type]) -> type:
+    return type(bases[1].__name__, bases, {"__module__": bases[0].__module__})

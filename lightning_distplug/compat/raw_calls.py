@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -40,7 +41,8 @@ def watching_raw_calls() -> Iterator[None]:
         yield
 
 
-class _Watched(NamedTuple):
+@dataclass(frozen=True)
+class _Watched:
     name: str
 
     def __call__(self, method: Callable[..., Any]) -> Callable[..., Any]:

@@ -24,7 +24,7 @@ Taker = Callable[[signal.Signals], bool]  # returns whether it has taken the sig
 def deferred_signals(trainer: pl.Trainer, on_terminate: Taker, on_requeue: Taker) -> Iterator[None]:
     """Enter this before the Trainer registers its handlers."""
 
-    def first(taker: Taker, stock: Callable[..., None]) -> Callable[..., Any]:
+    def first(taker: Taker, stock: Callable[..., Any]) -> Callable[..., Any]:
         return lambda number, frame: taker(number) or stock(number, frame)
 
     connector = trainer._signal_connector

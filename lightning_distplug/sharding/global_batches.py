@@ -14,7 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from lightning_distplug.collectives.permutation import derive_seed
 from lightning_distplug.compat.loaders import index_sampler, is_indexed, set_sampler_epoch
-from lightning_distplug.sharding.shard import even_runs
+from lightning_distplug.sharding.layouts import even_runs
 
 
 def obstacle(loader: Any) -> str | None:

@@ -47,7 +47,7 @@ def strided(samples: Sequence[Any], ranks: int, batch_size: int, drop_last: bool
     # Stock fills a last batch that lacks fewer samples than there are ranks. If it is the only one, it must stay.
     drops = drop_last and not step - ranks < len(samples) < step
     even = len(samples) - len(samples) % (step if drops else ranks)
-    shares = []
+    shares: list[Batches] = []
     for rank, own in enumerate(in_turn(samples[:even], ranks)):
         batches = [own[start : start + batch_size] for start in range(0, len(own), batch_size)]
         left_over = samples[even + rank : even + rank + 1]

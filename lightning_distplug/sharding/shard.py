@@ -96,6 +96,7 @@ class Shard:
             return None
         if type(sampler) is SequentialSampler:
             return range(len(sampler))
+        whole: DistributedSampler[int]
         if _is_plain_distributed(sampler):
             whole = DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, sampler.seed)
         elif type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source):
