@@ -1,6 +1,8 @@
 """Every metric of torchmetrics that needs no download gives one device's result."""
 
 import inspect
+import sys
+import types
 import warnings
 from functools import partial
 
@@ -171,7 +173,9 @@ def test_mask_precision_keeps_masks_with_their_scores():
     def score():
         import torchmetrics.detection.mean_ap as module
 
-        module._TORCHVISION_AVAILABLE = True  # only boxes need it
+        if not module._TORCHVISION_AVAILABLE:  # it is imported for boxes alone, and PyPI's needs a CUDA build of torch
+            module._TORCHVISION_AVAILABLE = True
+            sys.modules["torchvision"] = sys.modules["torchvision.ops"] = types.SimpleNamespace(box_convert=None)
         cases = [(1, 4), (3, 4), (3, 7), (3, 2)]
         return [
             make_trainer().validate(Segmenter(most), DataLoader(range(count)), verbose=False) for most, count in cases

@@ -86,7 +86,7 @@ def test_numbers_that_cannot_be_merged_are_named():
     scored = torch.stack([(torch.arange(16) * 0.05 + torch.arange(16) % 3 * 0.08), (torch.arange(16) >= 8).float()], 1)
 
     def two(size):
-        return [DataLoader(torch.arange(6.0), size), DataLoader(torch.arange(400.0), size)]
+        return [DataLoader(torch.arange(6.0), size), DataLoader(torch.arange(10.0, 410.0), size)]
 
     def one(size):
         return DataLoader(torch.arange(22.0), size)

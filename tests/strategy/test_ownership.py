@@ -69,6 +69,11 @@ def snapshot():
     return methods | dict.fromkeys(patches.patched())
 
 
+def changed_since(before):
+    now = snapshot()
+    return [key for key in now.keys() | before.keys() if now.get(key, 0) is not before.get(key, 0)]
+
+
 def test_nothing_stays_patched_when_an_exception_hook_raises():
     class Raising(pl.Callback):
         def on_train_batch_end(self, *_):
@@ -83,7 +88,7 @@ def test_nothing_stays_patched_when_an_exception_hook_raises():
         trainer = make_trainer(dp.DistPlugStrategy(optimizations="recompute"), callbacks=list(callbacks), max_epochs=1)
         with pytest.raises(OSError, match="second"):
             trainer.fit(model, loader(8), loader(8))
-        assert snapshot() == before
+        assert changed_since(before) == []
         assert trainer.callbacks == callbacks
         assert not any(each._forward_hooks or "forward" in vars(each) for each in model.modules())
 
@@ -115,7 +120,7 @@ def test_trainers_that_overlap_in_threads_leave_nothing_patched():
         threads[1].start()
         for thread in threads:
             thread.join()
-        assert snapshot() == before
+        assert changed_since(before) == []
         return scores
 
     assert run_ranks(1, check) == [[evaluate(lambda: loader(9))["metrics"]] * 2]
