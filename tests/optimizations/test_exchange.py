@@ -293,9 +293,9 @@ def test_localsgd_gives_all_ranks_one_running_average(hardware):
         saver = pl.callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=5, save_on_train_epoch_end=False)
         flags = {"callbacks": [pl.callbacks.WeightAveraging(), saver], "enable_checkpointing": True}
         end = fit(model, [LocalSGD(period=3)], {"exact_eval": False}, on=hardware, val_check_interval=4, **flags)
-        assert_same(model.validated, [mean_of(4)])
-        assert_same(torch.load("step=5.ckpt", "cpu")["state_dict"], mean_of(5))
-        assert_same(end, mean_of(6))
+        assert_same(model.validated, [mean_of(4)], 1e-8)  # on a device, torch's averaging weights are float32
+        assert_same(torch.load("step=5.ckpt", "cpu")["state_dict"], mean_of(5), 1e-8)
+        assert_same(end, mean_of(6), 1e-8)
 
         return fit(
             Model(blocks), [LocalSGD(3), "bf16_allreduce"], on=hardware, callbacks=[pl.callbacks.WeightAveraging()]

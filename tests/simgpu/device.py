@@ -10,6 +10,11 @@ from tests.simgpu.build import library_path
 torch.ops.load_library(library_path())
 torch.utils.rename_privateuse1_backend("sim")
 
+# In torch 2.6, an op with no derivative, such as a collective, cannot get past autograd on a third party's device.
+if not torch._C._dispatch_has_backend_fallback(torch._C.DispatchKey.AutogradPrivateUse1):
+    _past_autograd = torch.library.Library("_", "IMPL")
+    _past_autograd.fallback(torch.library.fallthrough_kernel, "AutogradPrivateUse1")
+
 DEVICE = torch.device("sim", 0)
 on_host = torch.ops.simgpu.on_host
 host_syncs = torch.ops.simgpu.host_syncs
