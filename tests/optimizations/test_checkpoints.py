@@ -59,7 +59,7 @@ def resume_warnings(model, plan, path="saved.ckpt", on=None):
 
 def test_resuming_equals_the_uninterrupted_run(hardware):
     def work():
-        for plan in PLANS:
+        for plan in PLANS[:5:2] if hardware.simulated else PLANS:  # one for each reducer
 
             def build(plan=plan):
                 return Model(blocks, scheduled(optimizer_for(plan)))

@@ -297,9 +297,8 @@ def test_localsgd_gives_all_ranks_one_running_average(hardware):
         assert_same(torch.load("step=5.ckpt", "cpu")["state_dict"], mean_of(5), 1e-8)
         assert_same(end, mean_of(6), 1e-8)
 
-        return fit(
-            Model(blocks), [LocalSGD(3), "bf16_allreduce"], on=hardware, callbacks=[pl.callbacks.WeightAveraging()]
-        )
+        with_buffers = pl.callbacks.WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.5))
+        return fit(Model(blocks), [LocalSGD(3), "bf16_allreduce"], on=hardware, callbacks=[with_buffers])
 
     assert_same(*hardware.run(2, work), 0)
 

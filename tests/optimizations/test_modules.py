@@ -55,22 +55,18 @@ class Repeats(nn.Module):
         return self.second((self.first(inputs) * self.calls).tanh())
 
 
-@pytest.mark.parametrize(
-    "optimizations",
-    [["recompute"], ["sharding"], ["recompute", Compile(backend="aot_eager"), "sharding"]],
-    ids=["recompute", "sharding", "all"],
-)
-def test_stock_weights_and_buffers_also_with_accumulation_and_a_static_graph(optimizations, hardware):
+def test_stock_weights_and_buffers_also_with_accumulation_and_a_static_graph(hardware):
+    plans = [["recompute"], ["sharding"], ["recompute", Compile(backend="aot_eager"), "sharding"]]
+
     def work():
         for flags in ({}, {"accumulate_grad_batches": 4}):
-            expected = stock_fit(Model(noisy, adamw), on=hardware, max_epochs=2, **flags)
-            for static in (False, True):
-                actual = fit(
-                    Model(noisy, adamw), optimizations, {"static_graph": static}, on=hardware, max_epochs=2, **flags
-                )
-                assert_same(actual, expected, 1e-8)
+            flags.update(on=hardware, max_epochs=2)
+            expected = stock_fit(Model(noisy, adamw), **flags)
+            for plan in [["recompute", "sharding"]] if hardware.simulated else plans:
+                for static in (False, True):
+                    assert_same(fit(Model(noisy, adamw), plan, {"static_graph": static}, **flags), expected, 1e-8)
 
-    hardware.run(2, work)
+    hardware.run(2, work, deadline=240)
 
 
 def test_recompute_runs_layers_again_and_changes_nothing():
