@@ -81,6 +81,8 @@ class DistPlugCLI(LightningCLI):
             parser.error(f"A config is not {error.encoding} text. Save it as UTF-8, and set PYTHONUTF8=1 if it is.")
 
     def instantiate_classes(self) -> None:
+        if self.config.get(str(self.subcommand), self.config).get("trainer.strategy", "") is None:
+            self.parser.error("trainer.strategy is empty. Name one, such as distplug, or leave the key out.")
         # jsonargparse buries what a strategy or callback raises in a list of all the types that it tried.
         refusals: list[Exception] = []
 
@@ -150,7 +152,14 @@ def _load_yaml(text: str) -> Any:
     import jsonargparse
 
     text = text.removeprefix("\ufeff")
-    scalars = [token for token in yaml.scan(text) if isinstance(token, yaml.ScalarToken) and token.plain]
+    try:
+        scalars = [token for token in yaml.scan(text) if isinstance(token, yaml.ScalarToken) and token.plain]
+    except yaml.YAMLError as error:
+        # Text from a web page has these, and yaml blames a later line.
+        if "\xa0" not in text:
+            raise
+        line = text.count("\n", 0, text.index("\xa0")) + 1
+        raise yaml.YAMLError(f"{error}\nLine {line} has a no-break space. Type a plain one in its place.") from error
     for token in reversed(scalars):
         if _MISREAD_NUMBER.fullmatch(token.value):
             text = f'{text[: token.start_mark.index]}"{token.value}"{text[token.end_mark.index :]}'

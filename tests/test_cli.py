@@ -26,7 +26,7 @@ def command_line(monkeypatch):
 
 def build(trainer_section, *flags, cli=DistPlugCLI):
     """Return the Trainer that a config's `trainer:` section and some flags make."""
-    Path("config.yaml").write_text(f"{MODEL}trainer: {trainer_section}\n")
+    Path("config.yaml").write_text(f"{MODEL}trainer: {trainer_section}\n", encoding="utf-8")
     return cli(args=["--config", "config.yaml", "--trainer.logger=false", *flags], run=False).trainer
 
 
@@ -55,6 +55,16 @@ def test_a_file_with_a_byte_order_mark_and_crlf():
     text = f"# \u00e9t\u00e9 \U0001f680\ntrainer:\n  logger: false\n  accelerator: cpu\n  devices: 010\n{MODEL}"
     Path("windows.yaml").write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert DistPlugCLI(args=["--config", "windows.yaml"], run=False).trainer.world_size == 10
+
+
+@pytest.mark.parametrize(
+    ("section", "message"),
+    [("\n  devices:\xa02\n  max_epochs: 1", "Line 3 has a no-break space"), ("\n  strategy:", "strategy is empty")],
+)
+def test_slips_of_the_hand_are_named(section, message, capsys):
+    with pytest.raises(SystemExit):
+        build(section)
+    assert message in capsys.readouterr().err
 
 
 def test_a_file_in_another_encoding_gets_a_message(capsys):
