@@ -4,7 +4,6 @@ seed_everything: 0
 trainer:
   devices: 3xcpu  # or cuda:0-3
   strategy: distplug
-  logger: false
   callbacks:
     - class_path: lightning_distplug.RankLogging
     - class_path: lightning_distplug.WriteOutputs

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import re
 import sys
 
@@ -32,6 +33,7 @@ def test_three_ranks_survive_a_kill_and_equal_one_device(tmp_path):
 
     def command(folder, devices, dies=False):
         sys.argv[1:] = []
+        os.chdir(tmp_path)  # each run meets what the earlier ones left
         sys.path.insert(0, str(ROOT / "examples"))
         from embed_texts import TextEmbedder
 
