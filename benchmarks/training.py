@@ -140,7 +140,7 @@ def uneven_runs(device: torch.device, machine: Machine, steps: list[int], rounds
 
 def uneven_cost(machine: Machine, quick: bool) -> str:
     rows = []
-    for steps in [[1, 3]] if quick else [[12, 12], [8, 12], [3, 12]]:
+    for steps in [[2, 4]] if quick else [[12, 12], [8, 12], [3, 12]]:
         found = worst(machine.run(2, uneven_runs, machine, steps, 1 if quick else 5))
         ours, join = found["ours time"], found["Join time"]
         errors = [f"{found[f'{name} error']:.0e}" for name in ("ours", "Join")]
@@ -157,6 +157,6 @@ messages between the hosts.
 
 An epoch of the medium net on uneven data. Ours runs in Lightning's Trainer, and `Join` in a bare torch loop, since
 Lightning cannot use it. The error is the largest difference from one process's weights after two epochs of SGD with
-momentum: a rank that has joined takes no optimizer steps, so its momentum falls behind.
+momentum. A rank that has joined takes no optimizer steps, so its momentum falls behind.
 
 {uneven_cost(machine, quick)}"""

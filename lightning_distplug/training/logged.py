@@ -1,7 +1,7 @@
 """Merge what the ranks passed to `self.log` in training, by key, whichever of them logged it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import lightning.pytorch as pl
@@ -15,59 +15,71 @@ from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.group import Group
 from lightning_distplug.compat.metrics import forget_results
 from lightning_distplug.compat.results import Entry
-from lightning_distplug.compat.training_results import StepKey, StepValue, TrainingResults
+from lightning_distplug.compat.training_results import StepKey, TrainingResults
 from lightning_distplug.lockstep.merging import by_key, reduced
 
-StepKeys = dict[str, tuple[Any, ...]]  # plain tuples, which are pickled faster
+# For each key: how it was logged, and its value and weight if they are on the host. Plain tuples are pickled fastest.
+StepKeys = dict[str, tuple[tuple[Any, ...], tuple[float, float] | None]]
 
 
 class StepValues:
-    """The ranks tell each other their keys on the host. The values then meet on the device, in one call."""
+    """The ranks tell each other their keys on the host. Values that are on a device meet there, in one call."""
 
     def __init__(self, trainer: pl.Trainer, results: TrainingResults) -> None:
         self._trainer, self._results = trainer, results
-        self._own: dict[str, StepValue] = {}
+        self._own: dict[str, tuple[Tensor, Any]] = {}
 
-    def announce(self) -> StepKeys:
-        self._own = self._results.take_step_values()
-        return {key: tuple(each.key) for key, each in self._own.items()}
-
-    def merge(self, announced: Sequence[StepKeys], samples: int | None) -> None:
+    def announce(self, samples: int | None) -> StepKeys:
         """A mean weighs the ranks by their `samples`, or by the `batch_size` that was logged; with `None`, alike."""
+        on_host = self._trainer.strategy.root_device.type == "cpu"
+        announced: StepKeys = {}
+        self._own = {}
+        for key, (how, value, batch_size) in self._results.take_step_values().items():
+            weight = 1 if samples is None or how.reduction != "mean" else samples if batch_size is None else batch_size
+            self._own[key] = value, weight
+            announced[key] = tuple(how), (value.item(), float(weight)) if on_host else None
+        return announced
+
+    def merge(self, announced: Sequence[StepKeys]) -> None:
         if len(announced) == 1 or not any(announced):
             return
-        keys = _all_keys(announced, self._trainer.global_rank)
-        own, device = self._own, self._trainer.strategy.root_device
-        dtype = torch.float64 if any(how[-1] for each in announced for how in each.values()) else torch.float32
+        rank = self._trainer.global_rank
+        keys = _all_keys(announced, rank)
+        table = self._table(announced, keys)
+        merged: dict[Any, Tensor] = {}
+        for column, (key, how) in enumerate(keys.items()):
+            members = how.members or range(len(announced))
+            if rank in members and any(key in announced[member] for member in members):
+                if (kind := (how.reduction, how.members)) not in merged:
+                    rows = table if how.members is None else torch.stack([table[member] for member in members])
+                    merged[kind] = _reduced(rows, how.reduction)
+                self._results.set_merged_step_value(key, how, merged[kind][column], key in self._own)
+
+    def _table(self, announced: Sequence[StepKeys], keys: Collection[str]) -> Tensor:
+        """Return a row for each rank, with a value and a weight for each key."""
+        device = self._trainer.strategy.root_device
+        is_double = any(StepKey(*how).double for each in announced for how, _ in each.values())
+        dtype = torch.float64 if is_double else torch.float32
+        if device.type == "cpu":
+            pairs = [[each[key][1] if key in each else (0, 0) for key in keys] for each in announced]
+            return torch.tensor(pairs, dtype=dtype).flatten(1)
 
         def scalar(number: Any) -> Tensor:
             if isinstance(number, Tensor):
-                return number.detach().reshape(()).to(device, dtype, non_blocking=device.type != "cpu")
+                return number.detach().reshape(()).to(device, dtype, non_blocking=True)
             return torch.full((), number, dtype=dtype, device=device)
 
-        def weight(logged: StepValue) -> Any:
-            if samples is None or logged.key.reduction != "mean":
-                return 1
-            return samples if logged.batch_size is None else logged.batch_size
-
-        pairs = [(own[key].value, weight(own[key])) if key in own else (0, 0) for key in keys]
-        row = torch.stack([scalar(number) for pair in pairs for number in pair])
+        row = torch.stack([scalar(number) for key in keys for number in self._own.get(key, (0, 0))])
         rows = [torch.empty_like(row) for _ in announced]
         dist.all_gather(rows, row)
-        merged: dict[Any, Tensor] = {}
-        for column, (key, how) in enumerate(keys.items()):
-            members = how.members or range(len(rows))
-            if self._trainer.global_rank in members and any(key in announced[rank] for rank in members):
-                if (kind := (how.reduction, members)) not in merged:
-                    merged[kind] = _reduced(torch.stack([rows[rank] for rank in members]), how.reduction)
-                self._results.set_merged_step_value(key, how, merged[kind][column], key in own)
+        return torch.stack(rows)
 
 
 def _all_keys(announced: Sequence[StepKeys], own_rank: int) -> dict[str, StepKey]:
     """Return the keys in an order that all ranks share."""
     keys = {}
     for key in sorted(set().union(*announced)):
-        ways = {rank: StepKey(*each[key]) for rank, each in enumerate(announced) if key in each}
+        ways = {rank: StepKey(*each[key][0]) for rank, each in enumerate(announced) if key in each}
         kinds = {rank: f"a {how.reduction}" for rank, how in ways.items()}
         require_same(f"self.log: {key}", kinds, "Log a key in the same way on every rank.")
         # Ranks may log one key in several groups.
@@ -76,7 +88,6 @@ def _all_keys(announced: Sequence[StepKeys], own_rank: int) -> dict[str, StepKey
 
 
 def _reduced(table: Tensor, reduction: str) -> Tensor:
-    """Reduce over the rows, each of which has a value and a weight for each key."""
     values, weights = table[:, 0::2], table[:, 1::2]
     if reduction == "sum":
         return values.sum(0)

@@ -222,10 +222,9 @@ class Lockstep:
     def _end_step(self) -> None:
         self._skips += self.steps.skipped and self._trainer.global_rank in self.steps.lineup.real_ranks
         is_last = self._own_fetcher is not None and self._own_fetcher.done
-        logged, lasts = zip(
-            *self.agree("the end of a training step", (self._step_values.announce(), is_last)), strict=True
-        )
-        self._step_values.merge(logged, self.steps.logged_weight)
+        own = self._step_values.announce(self.steps.logged_weight), is_last
+        logged, lasts = zip(*self.agree("the end of a training step", own), strict=True)
+        self._step_values.merge(logged)
         if len(set(lasts)) > 1:
             require_same(
                 "The training data",
@@ -246,9 +245,8 @@ class Lockstep:
         if trainer.fit_loop.epoch_loop.batch_progress.is_last_batch:
             self.loader_position = None
         rates = _learning_rates(trainer)
-        stand_ins, skips, all_rates = zip(
-            *self.agree("the end of an epoch", (self._stand_ins, self._skips, rates)), strict=True
-        )
+        own = self._stand_ins, self._skips, rates
+        stand_ins, skips, all_rates = zip(*self.agree("the end of an epoch", own), strict=True)
         if any(stand_ins) or any(skips):
             forget_results(trainer.lightning_module)  # a rank with a cached result would miss a metric's sync
             rank_zero_info(

@@ -117,9 +117,9 @@ class AutomaticSteps(Steps):
         channel, call = Channel(self._group), "the end of training_step"
         with preparing(channel, call):
             items = items_in(output) if self._exact else None
-        own = not self.skipped, items, self._calls.count, self._values.announce()
+        own = not self.skipped, items, self._calls.count, self._values.announce(self.logged_weight)
         outcomes = [_Outcome(*each) for each in share(channel, call, own)]
-        self._values.merge([each.logged for each in outcomes], self.logged_weight)
+        self._values.merge([each.logged for each in outcomes])
         weights = self._weights([each.has_loss for each in outcomes])
         if self._exact:
             weights = _by_items(weights, outcomes)
@@ -216,8 +216,8 @@ class ManualSteps(Steps):
                 "exact_train weighs ranks by their samples: `num_items` comes too late for manual optimisation. Scale "
                 "the loss by this rank's share of the items yourself."
             )
-        announced = share(Channel(self._group), "the end of training_step", self._values.announce())
-        self._values.merge(announced, self.logged_weight)
+        announced = share(Channel(self._group), "the end of training_step", self._values.announce(self.logged_weight))
+        self._values.merge(announced)
         return output
 
     def before_backward(self, loss: Tensor) -> Tensor:
