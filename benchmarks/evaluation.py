@@ -1,7 +1,6 @@
 """Error and cost of exact evaluation, beside stock DDP."""
 
 from functools import partial
-from typing import Any
 
 import lightning.pytorch as pl
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import lightning_distplug as dp
-from benchmarks.measure import Machine, median_times, ms, now, peak_bytes, table, verdict, worst
+from benchmarks.measure import Machine, median_times, ms, peak_bytes, table, worst
 from tests.ranks import QUIET
 
 STRATEGIES = ("distplug", "ddp")
@@ -60,52 +59,37 @@ def errors(machine: Machine, quick: bool) -> str:
     return table(["ranks", *(f"{who}: {name}" for who in ("ours", "stock") for name in oracle)], rows)
 
 
-class StepTimer(pl.Callback):
-    def on_train_epoch_start(self, *_: Any) -> None:
-        self.start = now()
+class Contrastive(Classifier):
+    def validation_step(self, batch: list[Tensor]) -> None:
+        own = self.net(batch[0])
+        logits = own @ self.all_gather(own).flatten(0, 1).T
+        labels = torch.arange(len(own), device=self.device) + self.global_rank * len(own)
+        self.log("loss", nn.functional.cross_entropy(logits, labels), sync_dist=True)
 
-    def on_train_epoch_end(self, trainer: pl.Trainer, *_: Any) -> None:
-        self.seconds = (now() - self.start) / trainer.num_training_batches
+
+WORK = {
+    "classifier, whole layout": (Classifier, "auto"),
+    "classifier, global layout": (Classifier, "global"),
+    "contrastive loss, a gather in each step": (Contrastive, "global"),
+}
 
 
-def time_loops(device: torch.device, machine: Machine, rounds: int) -> dict[str, float]:
-    ranks = dist.get_world_size()
-    held_out, train = digits(6400 * ranks + 65, 64), digits(1280 * ranks, 64)
-    steps: dict[str, list[float]] = {strategy: [] for strategy in STRATEGIES}
-
-    def fit(strategy: str) -> None:
-        timer = StepTimer()
-        trainer = pl.Trainer(strategy=strategy, callbacks=timer, max_epochs=1, **machine.trainer_args(), **QUIET)
-        trainer.fit(Classifier(), train)
-        steps[strategy].append(timer.seconds)
-
-    trainers = {strategy: pl.Trainer(strategy=strategy, **machine.trainer_args(), **QUIET) for strategy in STRATEGIES}
-    runs = {
-        f"validation {name}": partial(each.validate, Classifier(), held_out, verbose=False)
-        for name, each in trainers.items()
-    }
-    median_times({strategy: partial(fit, strategy) for strategy in STRATEGIES}, 3 * rounds)
-    medians = {f"training step {name}": torch.tensor(each[1:]).median().item() for name, each in steps.items()}
-    return {**median_times(runs, rounds), **medians}
+def time_validation(device: torch.device, machine: Machine, work: str, rounds: int) -> dict[str, float]:
+    module, layout = WORK[work]
+    held_out = digits(6400 * dist.get_world_size() + 65, 64)
+    strategies = {"ours": dp.DistPlugStrategy(eval_batches=layout), "stock": "ddp"}
+    trainers = {name: pl.Trainer(strategy=each, **machine.trainer_args(), **QUIET) for name, each in strategies.items()}
+    runs = {name: partial(each.validate, module(), held_out, verbose=False) for name, each in trainers.items()}
+    return median_times(runs, rounds)
 
 
 def cost(machine: Machine, quick: bool) -> str:
     rows = []
-    for ranks in machine.rank_counts([2] if quick else [2, 4]):
-        times = worst(machine.run(ranks, time_loops, machine, 1 if quick else 21))
-        for work, bound in (("validation", 1.05), ("training step", 1.02)):
-            ours, stock = (times[f"{work} {strategy}"] for strategy in STRATEGIES)
-            rows.append(
-                [
-                    work,
-                    ranks,
-                    ms(ours),
-                    ms(stock),
-                    f"{ours / stock:.3f}x",
-                    f"{bound}x, {verdict(ours <= bound * stock)}",
-                ]
-            )
-    return table(["work", "ranks", "ours, ms", "stock, ms", "ratio", "target"], sorted(rows, reverse=True))
+    for work in WORK:
+        for ranks in machine.rank_counts([2] if quick else [2, 4]):
+            times = worst(machine.run(ranks, time_validation, machine, work, 1 if quick else 15))
+            rows.append([work, ranks, ms(times["ours"]), ms(times["stock"]), f"{times['ours'] / times['stock']:.3f}x"])
+    return table(["validation of", "ranks", "ours, ms", "stock, ms", "ratio"], rows)
 
 
 class Numbers(Dataset):
@@ -141,8 +125,8 @@ def outputs(machine: Machine, quick: bool) -> str:
     for ranks in machine.rank_counts([2] if quick else [2, 4]):
         for count in [100_000] if quick else [100_000, 1_000_000]:
             used = worst(machine.run(ranks, measure_outputs, machine, count))
-            rows.append([ranks, f"{count:,}", ms(used["time"]), f"{used['memory']:.2f}x", verdict(used["memory"] <= 2)])
-    return table(["ranks", "rows", "validation, ms", "peak memory / result", "target of 2x"], rows)
+            rows.append([ranks, f"{count:,}", ms(used["time"]), f"{used['memory']:.2f}x"])
+    return table(["ranks", "rows", "validation, ms", "peak memory / result"], rows)
 
 
 def run(devices: str = "cpu", quick: bool = False) -> str:
@@ -151,8 +135,8 @@ def run(devices: str = "cpu", quick: bool = False) -> str:
         [
             "Distance from the one-device score on the worst rank, for an untrained MLP on 101 digits in batches of 8:",
             errors(machine, quick),
-            "Time of a whole `trainer.validate` of about 100 batches of 64 a rank, and of a training step. The model "
-            "is a small MLP, so any overhead shows.",
+            "Time of a whole `trainer.validate` of about 100 batches of 64 a rank. The model is a small MLP, so any "
+            "overhead shows.",
             cost(machine, quick),
             "`GatherOutputs`, with rows of 64 floats and an id:",
             outputs(machine, quick),

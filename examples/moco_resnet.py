@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset
 from transformers import ResNetConfig, ResNetModel
 
+import lightning_distplug as dp
 from lightning_distplug.demos.digits_task import load_split, random_view
 from lightning_distplug.demos.moco import MoCo
 
@@ -23,22 +24,24 @@ class ResNet18(nn.Module):
 
 
 class ResNetMoCo(MoCo):
-    """Labels each held-out image by its nearest labelled images, after each epoch."""
+    """Labels each held-out image by its nearest training images, after each epoch."""
 
     def __init__(self, queue_size: int = 512, neighbours: int = 5, lr: float = 1e-3):
         super().__init__(ResNet18(), width=512, dim=128, queue_size=queue_size, temperature=0.2, lr=lr)
         self.neighbours = neighbours
 
-    def validation_step(self, batch, batch_idx, dataloader_idx):
-        return super().validation_step(batch)
+    def on_validation_epoch_start(self):
+        # The training loader drops its last batch and pads this rank's share. `shard` gives each image once.
+        data, features, labels = self.trainer.datamodule, [], []
+        for images, targets in dp.shard(self.trainer.train_dataloader or data.train_dataloader()):
+            features.append(self(data.enlarged(images.to(self.device))))
+            labels.append(targets.to(self.device))
+        self.bank, self.bank_labels = dp.gather((torch.cat(features), torch.cat(labels)))
 
-    def on_outputs_gathered(self, outputs, stage, dataloader_idx):
-        if dataloader_idx == 0:
-            self.bank = outputs
-            return None
-        nearest = (outputs["features"] @ self.bank["features"].T).topk(self.neighbours).indices
-        votes = self.bank["labels"][nearest].mode().values
-        return {"knn_accuracy": (votes == outputs["labels"]).float().mean()}
+    def validation_step(self, batch):
+        nearest = (self(batch[0]) @ self.bank.T).topk(self.neighbours).indices
+        votes = self.bank_labels[nearest].mode().values
+        self.log("knn_accuracy", (votes == batch[1]).float().mean(), prog_bar=True, sync_dist=True)
 
 
 class Digits(pl.LightningDataModule):
@@ -51,7 +54,7 @@ class Digits(pl.LightningDataModule):
         return DataLoader(self.train_set, self.batch_size, shuffle=True, drop_last=True)
 
     def val_dataloader(self):
-        return [DataLoader(each, self.batch_size) for each in (self.train_set, self.held_out)]
+        return DataLoader(self.held_out, self.batch_size)
 
     def on_after_batch_transfer(self, batch, dataloader_idx):
         images, labels = batch

@@ -9,8 +9,6 @@ trainer:
   callbacks:
     - class_path: lightning_distplug.BatchShuffle
       init_args: {module: encoder_k}
-    - class_path: lightning_distplug.GatherOutputs
-      init_args: {dst: "rank:0/cpu"}
     - class_path: lightning_distplug.RankLogging
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint
       init_args: {dirpath: moco_checkpoints, save_last: true}

@@ -28,6 +28,7 @@ def test_moco_with_a_resnet_stops_and_resumes():
         small = ["--data.images=32", "--data.batch_size=8", "--model.queue_size=32", "--trainer.logger=false"]
         config = ["--config", str(EXAMPLES / "moco_resnet.yaml"), f"--trainer.max_epochs={epochs}"]
         cli = DistPlugCLI(args=["fit", *config, *small, *flags], save_config_callback=None)
+        assert len(cli.model.bank) == 32
         return cli.model.state_dict(), cli.trainer.callback_metrics["knn_accuracy"].item()
 
     def check():
@@ -76,6 +77,14 @@ def test_a_contrastive_loss_trains_as_on_one_device():
         return example("contrastive_loss").main(devices()).state_dict()
 
     torch.testing.assert_close(run_ranks(3, train), run_ranks(1, train) * 3)
+
+
+def test_a_clip_style_model_has_the_same_validation_loss_on_one_two_and_three_ranks():
+    losses = [
+        each for ranks in (1, 2, 3) for each in run_ranks(ranks, lambda: example("clip_digits").main(devices(), 2))
+    ]
+    assert losses == [pytest.approx(losses[0], abs=1e-4)] * 6
+    assert losses[0] < 3.2  # chance is about 3.85
 
 
 def test_point_clouds_learn_to_match_their_voxels():
