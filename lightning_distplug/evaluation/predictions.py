@@ -1,6 +1,8 @@
 """`exact_predict`: number the batches as one device does, and give every rank all predictions."""
 
-from typing import Any
+from collections import namedtuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from lightning_distplug.adapters.pytorch_forecasting import lists_of_batches
 from lightning_distplug.collectives.channel import Channel
@@ -32,6 +34,39 @@ class Predictions:
         self._steps = []
 
     def _join(self, entries: list[Any], steps: list[tuple[int, int]]) -> None:
-        own = list(zip(steps, entries, strict=False))  # a list that is not in use is empty
-        gathered = gather_over(self._channel, own, call="exact_predict")
-        entries[:] = [entry for _, entry in sorted(gathered, key=lambda pair: pair[0])]
+        classes = _LocalClasses()
+        own = list(zip(steps, map(classes.pack, entries), strict=False))  # a list that is not in use is empty
+        gathered = gather_over(self._channel, own, call="exact_predict", root="a prediction")
+        entries[:] = [classes.unpack(entry) for _, entry in sorted(gathered, key=lambda pair: pair[0])]
+
+
+class _Packed(NamedTuple):
+    name: str
+    fields: tuple[str, ...]
+    values: list[Any]
+
+
+class _LocalClasses:
+    """Namedtuples whose class is made inside a function, as pytorch-forecasting's outputs are, cannot be pickled."""
+
+    def __init__(self) -> None:
+        self._own: dict[tuple[str, tuple[str, ...]], Any] = {}
+
+    def pack(self, node: Any) -> Any:
+        kind = type(node)
+        if isinstance(node, tuple) and hasattr(kind, "_fields") and "<locals>" in kind.__qualname__:
+            self._own[kind.__name__, kind._fields] = kind
+            return _Packed(kind.__name__, kind._fields, list(map(self.pack, node)))
+        return _mapped(self.pack, node)
+
+    def unpack(self, node: Any) -> Any:
+        if not isinstance(node, _Packed):
+            return _mapped(self.unpack, node)
+        kind = self._own.get(node[:2]) or namedtuple(node.name, node.fields)  # a rank without steps has met none
+        return kind._make(map(self.unpack, node.values))
+
+
+def _mapped(function: Callable[[Any], Any], node: Any) -> Any:
+    if type(node) is dict:
+        return {key: function(value) for key, value in node.items()}
+    return type(node)(map(function, node)) if type(node) in (list, tuple) else node
