@@ -18,9 +18,8 @@ import lightning.pytorch as pl
 import torch.distributed as dist
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_distplug import RankFilter, RankLogging, parse_devices
+from lightning_distplug import RankFilter, RankLogging, parse_devices, rank_filter
 
-TARGET = 1.2
 BASELINE = "plain `logging.Filter`"
 
 
@@ -41,6 +40,21 @@ def _filtered_in_group(handler: logging.Handler, backend: str) -> Iterator[None]
             yield
     finally:
         dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def _through_os_environ(handler: logging.Handler, name: str) -> Iterator[None]:
+    """`RankFilter` as it would be without `fast_environ`."""
+    plain = {
+        attribute: os.fsdecode(keys) if isinstance(keys, bytes | str) else tuple(map(os.fsdecode, keys))
+        for attribute, keys in vars(rank_filter).items()
+        if attribute in ("_RANK", "_LOCAL_RANK", "_SCHEDULER_RANK", "_NODE_RANK", "_NODE_SIZE")
+    }
+    with (
+        mock.patch.multiple(rank_filter, lookup=os.environ.get, **plain),
+        _filtered(handler, RankFilter(), **{name: "1"}),
+    ):
+        yield
 
 
 @contextlib.contextmanager
@@ -69,28 +83,28 @@ def run(devices: str = "cpu", quick: bool = False) -> str:
             f"`RankFilter`, no group, `{name}` set": partial(_filtered, handler, RankFilter(), **{name: "1"})
             for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID")
         },
+        "the last, if it used `os.environ.get`": partial(_through_os_environ, handler, "SLURM_PROCID"),
         "`RankLogging`": _under_callback,
     }
     micros: dict[str, list[float]] = {name: [] for name in cases}
     for _ in range(rounds):
         for name, case in cases.items():
             with case():
-                start = time.perf_counter()
+                start = time.process_time()
                 for step in range(calls):
                     logger.info("step %d", step)
-                micros[name].append((time.perf_counter() - start) / calls * 1e6)
+                micros[name].append((time.process_time() - start) / calls * 1e6)
     if stream.getvalue():
         raise AssertionError("A record was not suppressed, so these times measure something else.")
     logger.info("shown")
     if not stream.getvalue():
         raise AssertionError("The logger drops records by itself, so these times measure something else.")
 
-    lines = ["| a `logger.info` call dropped by | microseconds | ratio | target | met |", "|---|---|---|---|---|"]
+    lines = ["| a `logger.info` call dropped by | microseconds | ratio |", "|---|---|---|"]
     for name, times in micros.items():
         ratio = statistics.median(ours / plain for ours, plain in zip(times, micros[BASELINE], strict=True))
-        verdict = " | " if name == BASELINE else f"at most {TARGET} | {'yes' if ratio <= TARGET else 'no'}"
-        lines.append(f"| {name} | {statistics.median(times):.2f} | {ratio:.2f} | {verdict} |")
-    return "\n".join([*lines, "", f"Medians of {rounds} interleaved rounds of {calls} calls."])
+        lines.append(f"| {name} | {statistics.median(times):.2f} | {ratio:.2f} |")
+    return "\n".join([*lines, "", f"Medians of {rounds} interleaved rounds of {calls} calls, in CPU time."])
 
 
 if __name__ == "__main__":

@@ -1,26 +1,18 @@
 """A logging filter that asks for the rank when a record arrives. Needs torch alone."""
 
 import logging
-import os
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
-# This runs for every record, and os.environ.get() raises and catches a KeyError for each unset name, which costs more
-# than all the rest. So read the dict behind it.
-_lookup: Callable[[Any], Any] = os.environ._data.get  # type: ignore[attr-defined]
+from lightning_distplug.fast_environ import keys_of, lookup
 
-
-def _keys(*names: str) -> tuple[Any, ...]:
-    return tuple(map(os.environ.encodekey, names))
-
-
-_RANK, _LOCAL_RANK = _keys("RANK", "LOCAL_RANK")
-_SCHEDULER_RANK = _keys("SLURM_PROCID", "JSM_NAMESPACE_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
-_NODE_RANK = _keys("NODE_RANK", "GROUP_RANK", "SLURM_NODEID")
-_NODE_SIZE = _keys("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE")
+_RANK, _LOCAL_RANK = keys_of("RANK", "LOCAL_RANK")
+_SCHEDULER_RANK = keys_of("SLURM_PROCID", "JSM_NAMESPACE_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
+_NODE_RANK = keys_of("NODE_RANK", "GROUP_RANK", "SLURM_NODEID")
+_NODE_SIZE = keys_of("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE")
 
 _HAS_GROUPS = dist.is_available()
 # The last group seen and this process's rank. The reference is weak so that a destroyed group can close its sockets.
@@ -37,7 +29,8 @@ class RankFilter(logging.Filter):
     The rank is found when a record arrives, so the filter can be made before the process group. It is the group's,
     else the first of `RANK`, `LOCAL_RANK`, `SLURM_PROCID` and MPI's variables.
 
-    Add it to a handler: a filter on a logger does not see the records of that logger's children.
+    Add it to a handler: a filter on a logger does not see the records of that logger's children. It is also a
+    `filter` for a loguru sink, and a structlog processor.
 
     >>> RankFilter(rank=1).filter(logging.makeLogRecord({}))
     False
@@ -72,6 +65,16 @@ class RankFilter(logging.Filter):
     def filter(self, record: logging.LogRecord | None = None) -> bool:
         return self.filter_fn(_current_rank() if self._rank is None else self._rank)
 
+    def __call__(self, record: Any, method: str | None = None, event: Any = None) -> Any:
+        """Loguru passes its record and wants a bool. Structlog passes a logger, and wants the event back."""
+        if method is None:
+            return self.filter()
+        if self.filter():
+            return event
+        from structlog import DropEvent
+
+        raise DropEvent
+
 
 def _current_rank() -> int:
     global _known
@@ -79,13 +82,13 @@ def _current_rank() -> int:
     if group is not None:
         seen, rank = _known
         if seen() is not group:
-            # Not dist.get_rank(): exact evaluation makes a subgroup the default for its last steps.
+            # Not dist.get_rank(): a library may have made a subgroup the default.
             rank = dist.get_process_group_ranks(group)[group.rank()]
             _known = weakref.ref(group), rank
         return rank
-    if (text := _lookup(_RANK)) and text.strip().isdigit():
+    if (text := lookup(_RANK)) and text.strip().isdigit():
         return int(text)
-    if (text := _lookup(_LOCAL_RANK)) and text.strip().isdigit():
+    if (text := lookup(_LOCAL_RANK)) and text.strip().isdigit():
         return _rank_on_this_node(int(text))
     scheduled = _first_number(_SCHEDULER_RANK)
     return _rank_on_this_node(0) if scheduled is None else scheduled
@@ -101,6 +104,6 @@ def _rank_on_this_node(local_rank: int) -> int:
 
 def _first_number(keys: tuple[Any, ...]) -> int | None:
     for key in keys:
-        if (text := _lookup(key)) and text.strip().isdigit():
+        if (text := lookup(key)) and text.strip().isdigit():
             return int(text)
     return None

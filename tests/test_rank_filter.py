@@ -133,6 +133,21 @@ def test_in_a_dict_config():
     assert run_ranks(2, configure_and_log) == [["hello\n", ""], ["", "hello\n"]]
 
 
+def test_as_a_loguru_filter_and_a_structlog_processor():
+    def log():
+        import loguru
+        import structlog
+
+        lines, stream = [], io.StringIO()
+        loguru.logger.add(lines.append, format="{message}", filter=RankFilter())
+        loguru.logger.info("hello")
+        processors = [RankFilter(filter_fn=is_odd), structlog.processors.KeyValueRenderer(sort_keys=True)]
+        structlog.wrap_logger(structlog.PrintLogger(stream), processors).info("hello", step=3)
+        return list(map(str, lines)), stream.getvalue()
+
+    assert run_ranks(2, log) == [(["hello\n"], ""), ([], "event='hello' step=3\n")]
+
+
 @pytest.mark.parametrize("arguments", [{"rank": "first"}, {"rank": True}, {"rank": is_odd}, {"filter_fn": "is_odd"}])
 def test_bad_arguments_are_refused_at_once(arguments):
     with pytest.raises(TypeError, match=f"RankFilter: {next(iter(arguments))}="):

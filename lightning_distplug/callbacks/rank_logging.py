@@ -1,6 +1,7 @@
 """The callback that shows each log line once, not once per rank."""
 
 import contextlib
+import functools
 import logging
 import os
 import warnings
@@ -12,16 +13,19 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.multiprocessing import ProcessRaisedException
 
 from lightning_distplug.collectives.group import name_ranks
+from lightning_distplug.compat.run_end import until_run_ends
+from lightning_distplug.compat.trainer_state import runs_in_child
 from lightning_distplug.rank_logging.choice import parse_level, parse_ranks
-from lightning_distplug.rank_logging.routing import Router, open_rank_file
+from lightning_distplug.rank_logging.files import open_rank_file
+from lightning_distplug.rank_logging.routing import Router
 from lightning_distplug.rank_logging.spawn import LoggingSetup
 
 
 class RankLogging(Callback):
     """Show log records from the chosen ranks only, and errors from all of them.
 
-    It covers every logger and handler, those made later too, from the Trainer's `setup` until its `teardown` or an
-    exception. Tracebacks of a crash are never hidden.
+    It covers every logger, handler and loguru sink, those made later too, from the Trainer's `setup` until its
+    `teardown` or an exception. Tracebacks of a crash are never hidden.
 
     Args:
         ranks: The ranks whose output is shown, as a number, a list, `0,2-3`, `local:0` for the first rank of each
@@ -55,19 +59,19 @@ class RankLogging(Callback):
         self._warnings = warnings
         self._prints = prints
         self._main_setup: LoggingSetup | None = None
-        self._router: Router | None = None
         self._undo = contextlib.ExitStack()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._stop()
+        self._undo.close()
         if sum(isinstance(each, RankLogging) for each in trainer.callbacks) > 1:  # type: ignore[attr-defined]
             raise ValueError("RankLogging is among the callbacks twice. Keep one: its `ranks` takes a list.")
         chosen = self._chosen_ranks(trainer)
         rank = trainer.global_rank
         prefix = self._prefix and not (rank == 0 and chosen == [0])
         router = Router(rank, rank in chosen, self._others_level, prefix, self._open_file(trainer))
+        self._undo = until_run_ends(trainer)
         self._undo.callback(router.close)
-        self._router = router
+        self._undo.push(functools.partial(_write_exception, router))
         router.route_records()
         if self._warnings:
             router.route_warnings()
@@ -77,27 +81,19 @@ class RankLogging(Callback):
             self._main_setup.restore(self._undo)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._stop()
+        self._undo.close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if self._router is not None:
-            details = (type(exception), exception, exception.__traceback__)
-            self._router.write("lightning_distplug", logging.ERROR, "The run ended with an exception.", details)
-        elif self._log_dir is not None and isinstance(exception, ProcessRaisedException):
+        if self._log_dir is not None and isinstance(exception, ProcessRaisedException) and runs_in_child(trainer):
             # Under spawn and fork this hook runs in the main process alone, which has the rank's traceback as text.
             rank = trainer.node_rank * trainer.num_devices + exception.error_index
             # A folder that cannot be written may be the very cause, and must not replace it.
             with contextlib.suppress(OSError), contextlib.closing(open_rank_file(self._log_dir, rank)) as file:
                 file.handle(logging.LogRecord("lightning_distplug", logging.ERROR, "", 0, str(exception), None, None))
-        self._stop()
 
     def __getstate__(self) -> dict[str, Any]:
         # The spawn launcher pickles this in the main process, just before the ranks start.
-        return {**vars(self), "_router": None, "_undo": contextlib.ExitStack(), "_main_setup": LoggingSetup()}
-
-    def _stop(self) -> None:
-        self._router = None
-        self._undo.close()
+        return {**vars(self), "_undo": contextlib.ExitStack(), "_main_setup": LoggingSetup()}
 
     def _chosen_ranks(self, trainer: Trainer) -> list[int]:
         shape = trainer.world_size, trainer.num_devices
@@ -131,3 +127,8 @@ class RankLogging(Callback):
                 "Choose a folder that every rank can write to."
             ) from failure
         return file
+
+
+def _write_exception(router: Router, *details: Any) -> None:
+    if details[0] is not None:
+        router.write("lightning_distplug", logging.ERROR, "The run ended with an exception.", details)

@@ -7,16 +7,19 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any, TextIO
 
+from lightning_distplug.adapters.loguru import routed_loguru
+from lightning_distplug.adapters.rich import prefix_kept_in_markup
+from lightning_distplug.compat.patches import Patch
 
-def open_rank_file(log_dir: Path, rank: int) -> logging.Handler:
-    """Open a rank's own file for appending, so that a later stage or run adds to it."""
-    log_dir.mkdir(parents=True, exist_ok=True)
-    file = logging.FileHandler(log_dir / f"rank_{rank}.log", encoding="utf-8", errors="backslashreplace")
-    file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    return file
+_RECORDS = Patch(
+    "`logging.Logger.callHandlers`",
+    "`RankLogging` is active",
+    "A filter on a logger misses its children's records, and one on a handler misses handlers made later.",
+)
+_WARNINGS = Patch("`warnings.showwarning`", "`RankLogging` is active", "Warnings are filtered as records are.")
+_PRINTS = Patch("`sys.stdout`", "`RankLogging(prints=True)` is active", "The other ranks' prints are hidden.")
 
 
 def _is_muted(logger: logging.Logger) -> bool:
@@ -49,48 +52,75 @@ class Router:
         self.thread = _Thread()
         self._rank = rank
         self._lowest_shown = 0 if chosen else others_level
-        self._prefix = f"[rank {rank}] " if prefix else ""
+        self.prefix = f"[rank {rank}] " if prefix else ""
+        self.unfinished_line: list[str] = []  # of stdout
         self._undo = contextlib.ExitStack()
 
     def route_records(self) -> None:
-        # A filter on a logger misses its children's records, and one on a handler misses handlers made later.
-        # Every record of every logger goes through this one method.
-        call_handlers = logging.Logger.callHandlers
+        def wrapper(call_handlers: Callable[..., None]) -> Callable[..., None]:
+            def route(logger: logging.Logger, record: logging.LogRecord) -> None:
+                if self.is_bypassed():
+                    return call_handlers(logger, record)
+                if self.file is not None and not _is_muted(logger):
+                    self.file.handle(record)
+                if self.shows(record.levelno, bool(record.exc_info)):
+                    self.deliver(call_handlers, logger, self._with_rank(record))
 
-        def route(logger: logging.Logger, record: logging.LogRecord) -> None:
-            if self.closed or self.thread.delivering:
-                return call_handlers(logger, record)
-            if self.file is not None and not _is_muted(logger):
-                self.file.handle(record)
-            if record.levelno >= self._lowest_shown or (record.exc_info and record.levelno >= logging.ERROR):
-                self._deliver(call_handlers, logger, self._with_rank(record))
+            return route
 
-        self._replace(logging.Logger, "callHandlers", route)
+        self._undo.enter_context(_RECORDS.wrap(logging.Logger, "callHandlers", wrapper))
+        self._undo.enter_context(routed_loguru(self))
+        if self.prefix:
+            self._undo.enter_context(prefix_kept_in_markup())
 
     def route_warnings(self) -> None:
-        show = warnings.showwarning
+        def wrapper(show: Callable[..., None]) -> Callable[..., None]:
+            def route(
+                message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None
+            ) -> None:
+                if self.closed:
+                    return show(message, category, filename, lineno, file, line)
+                self.write("py.warnings", logging.WARNING, f"{filename}:{lineno}: {category.__name__}: {message}")
+                if self.shows(logging.WARNING, False):
+                    shown = f"{self.prefix}{message}" if self.prefix else message
+                    self.deliver(show, shown, category, filename, lineno, file, line)
 
-        def route(message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None) -> None:
-            if self.closed:
-                return show(message, category, filename, lineno, file, line)
-            self.write("py.warnings", logging.WARNING, f"{filename}:{lineno}: {category.__name__}: {message}")
-            if self._lowest_shown <= logging.WARNING:
-                shown = f"{self._prefix}{message}" if self._prefix else message
-                self._deliver(show, shown, category, filename, lineno, file, line)
+            return route
 
-        self._replace(warnings, "showwarning", route)
+        self._undo.enter_context(_WARNINGS.wrap(warnings, "showwarning", wrapper))
 
     def route_prints(self) -> None:
         # stderr is left alone, because a crash's traceback goes there.
         if sys.stdout is not None and (self.file is not None or not self.chosen):
-            stdout = _RoutedStdout(sys.stdout, self)
-            self._replace(sys, "stdout", stdout)
-            self._undo.callback(stdout.finish_line)
+            self._undo.enter_context(_PRINTS.wrap(sys, "stdout", lambda stream: _RoutedStdout(stream, self)))
+            self._undo.callback(self.finish_line)
 
-    def write(self, name: str, level: int, text: str, exc_info: Any = None) -> None:
+    def is_bypassed(self) -> bool:
+        # If another library has since wrapped ours, its wrapper stays, so ours passes all through once closed.
+        return self.closed or self.thread.delivering
+
+    def shows(self, level: int, has_traceback: bool) -> bool:
+        return level >= self._lowest_shown or (has_traceback and level >= logging.ERROR)
+
+    def keep(self, record: logging.LogRecord) -> None:
         """Add to the rank's file alone."""
         if self.file is not None:
-            self.file.handle(logging.LogRecord(name, level, "", 0, text, None, exc_info))
+            self.file.handle(record)
+
+    def write(self, name: str, level: int, text: str, exc_info: Any = None) -> None:
+        self.keep(logging.LogRecord(name, level, "", 0, text, None, exc_info))
+
+    def finish_line(self) -> None:
+        line, self.unfinished_line = "".join(self.unfinished_line), []
+        if line.strip():
+            self.write("stdout", logging.INFO, line)
+
+    def deliver(self, send: Callable[..., None], *args: Any) -> None:
+        before, self.thread.delivering = self.thread.delivering, True
+        try:
+            send(*args)
+        finally:
+            self.thread.delivering = before
 
     def close(self) -> None:
         self._undo.close()
@@ -98,26 +128,8 @@ class Router:
         if self.file is not None:
             self.file.close()
 
-    def _replace(self, owner: object, name: str, replacement: object) -> None:
-        original = getattr(owner, name)
-        setattr(owner, name, replacement)
-
-        def restore() -> None:
-            # If another library has since wrapped ours, its wrapper stays, and ours passes all through once closed.
-            if getattr(owner, name) is replacement:
-                setattr(owner, name, original)
-
-        self._undo.callback(restore)
-
-    def _deliver(self, send: Callable[..., None], *args: Any) -> None:
-        before, self.thread.delivering = self.thread.delivering, True
-        try:
-            send(*args)
-        finally:
-            self.thread.delivering = before
-
     def _with_rank(self, record: logging.LogRecord) -> logging.LogRecord:
-        if not self._prefix:
+        if not self.prefix:
             return record
         record = copy.copy(record)
         # The prefix holds no % or brace, and the message is not formatted here, so neither can be misread.
@@ -125,7 +137,7 @@ class Router:
             record.msg = {"rank": self._rank, **record.msg}
         else:
             with contextlib.suppress(Exception):  # a broken __str__ is for the handler to report, not to raise here
-                record.msg = self._prefix + str(record.msg)
+                record.msg = self.prefix + str(record.msg)
         return record
 
 
@@ -135,30 +147,24 @@ class _RoutedStdout:
     def __init__(self, stream: TextIO, router: Router) -> None:
         self._stream = stream
         self._router = router
-        self._line: list[str] = []
 
     def write(self, text: str) -> int:
         router = self._router
-        if router.closed or router.thread.delivering:
+        if router.is_bypassed():
             return self._stream.write(text)
         if router.file is not None:
             *ended, rest = text.split("\n")
             for piece in ended:
-                self._line.append(piece.removesuffix("\r"))
-                self.finish_line()
-            self._line.append(rest)
+                router.unfinished_line.append(piece.removesuffix("\r"))
+                router.finish_line()
+            router.unfinished_line.append(rest)
             if "\r" in rest and router.chosen:  # a progress bar, which draws over its last state
-                self._line = [rest.rpartition("\r")[2]]
+                router.unfinished_line = [rest.rpartition("\r")[2]]
         return self._stream.write(text) if router.chosen else len(text)
 
     def writelines(self, lines: Iterable[str]) -> None:
         for line in lines:
             self.write(line)
-
-    def finish_line(self) -> None:
-        line, self._line = "".join(self._line), []
-        if line.strip():
-            self._router.write("stdout", logging.INFO, line)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)

@@ -11,6 +11,8 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from lightning_distplug.rank_logging.files import LogFile
+
 
 @dataclass(frozen=True)
 class _Handler:
@@ -76,7 +78,7 @@ def _describe(handler: logging.Handler) -> _Handler:
     make: Callable[[], logging.Handler]
     if type(handler) is logging.FileHandler:
         # Always appending: ranks that each opened it with mode="w" would write over one another.
-        make = functools.partial(logging.FileHandler, handler.baseFilename, encoding=handler.encoding, delay=True)
+        make = functools.partial(LogFile, handler.baseFilename, encoding=handler.encoding, delay=True)
     elif type(handler) is logging.StreamHandler and handler.stream in (sys.stdout, sys.__stdout__):
         make = functools.partial(_console_handler, "stdout")
     elif type(handler) is logging.StreamHandler and handler.stream in (sys.stderr, sys.__stderr__):

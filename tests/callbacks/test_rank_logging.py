@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from lightning.pytorch.demos.boring_classes import BoringModel
 
 from lightning_distplug import RankLogging
+from lightning_distplug.compat.patches import patched
 from lightning_distplug.rank_logging.choice import parse_ranks
 from lightning_distplug.rank_logging.routing import Router
 from tests.ranks import QUIET, run_ranks
@@ -229,6 +230,92 @@ def test_teardown_or_an_exception_undoes_everything(crash):
     assert run_ranks(2, fit) == [(True, "afterwards\n", crash)] * 2
 
 
+def test_an_on_exception_hook_that_raises_leaves_nothing_patched(tmp_path):
+    class Raises(pl.Callback):
+        def on_exception(self, *_):
+            raise KeyError("the hook")
+
+    originals = channels()
+    trainer = make_trainer([Raises(), RankLogging(log_dir=tmp_path, prints=True)], 1, "auto")
+    with pytest.raises(KeyError, match="the hook"):
+        trainer.fit(Acts(lambda rank: 1 / 0))
+    assert (channels(), patched()) == (originals, [])
+    assert "ZeroDivisionError" in (tmp_path / "rank_0.log").read_text()
+
+
+def test_trainers_that_overlap_in_threads_leave_nothing_patched(tmp_path):
+    both_run = threading.Barrier(2, timeout=60)
+
+    def fit(name, then):
+        def action(rank):
+            started.set()
+            both_run.wait()
+            then()
+            log.warning("from the %s", name)
+
+        make_trainer(RankLogging(log_dir=tmp_path / name, prints=True), 1, "auto").fit(Acts(action))
+
+    originals, started = channels(), threading.Event()
+    first = threading.Thread(target=fit, args=["first", bool])
+    first.start()
+    assert started.wait(60)
+    fit("second", then=first.join)  # so they end in the order that they began in
+    assert (channels(), patched()) == (originals, [])
+    for name in ("first", "second"):
+        assert f"from the {name}" in (tmp_path / name / "rank_0.log").read_text()
+
+
+def test_in_a_trainer_of_the_other_namespace():
+    def fit():
+        import pytorch_lightning
+        from pytorch_lightning.demos import boring_classes
+
+        import lightning_distplug.pytorch_lightning as theirs
+
+        class Model(boring_classes.BoringModel):
+            def on_train_start(self):
+                info_and_error(self.global_rank)
+
+        stream = listen()
+        for callback in (RankLogging(), theirs.RankLogging()):
+            flags = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "max_steps": 1, "limit_val_batches": 0}
+            pytorch_lightning.Trainer(callbacks=[callback], **flags, **QUIET).fit(Model())
+        return stream.getvalue().splitlines(), patched()
+
+    assert run_ranks(2, fit) == [(["step", "bad batch"] * 2, []), (["[rank 1] bad batch"] * 2, [])]
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+@pytest.mark.parametrize("crash", [False, True])
+def test_a_full_disk_costs_only_the_lines(crash):
+    def action(rank):
+        log.error("long " * 5000)
+        warnings.warn("careful", stacklevel=1)
+        print("a line\nand one that is written on closing", end="")
+        if crash:
+            raise KeyError("the user's")
+
+    def fit():
+        stream, originals = listen(), channels()
+        os.makedirs("logs", exist_ok=True)
+        os.symlink("/dev/full", f"logs/rank_{os.environ['LOCAL_RANK']}.log")
+        callbacks = [RankLogging(log_dir="logs", prints=True), pl.callbacks.OnExceptionCheckpoint(".")]
+        trainer = pl.Trainer(
+            accelerator="cpu", devices=2, strategy="ddp", callbacks=callbacks, max_steps=1, logger=False
+        )
+        with (
+            contextlib.redirect_stderr(io.StringIO()) as stderr,
+            pytest.raises(KeyError, match="the user's") if crash else contextlib.nullcontext(),
+        ):
+            trainer.fit(Acts(action))
+        assert channels() == originals
+        assert "long long" in stream.getvalue()
+        assert stderr.getvalue().count("No space left") == stderr.getvalue().count("RankLogging cannot write") == 1
+        return os.path.exists("on_exception.ckpt")
+
+    assert run_ranks(2, fit) == [crash] * 2
+
+
 def test_a_library_that_wraps_logging_meanwhile_keeps_its_wrapper(monkeypatch, caplog):
     monkeypatch.setattr(logging.Logger, "callHandlers", logging.Logger.callHandlers)
     router = Router(1, chosen=False, others_level=logging.ERROR, prefix=True, file=None)
@@ -325,7 +412,7 @@ def test_ranks_that_a_smaller_run_lacks_give_a_warning():
 
 class PicklesItsCallback(BoringModel):
     def on_train_start(self):
-        self.pickled = pickle.dumps(self.trainer.callbacks[0])
+        self.pickled = pickle.dumps(next(each for each in self.trainer.callbacks if isinstance(each, RankLogging)))
 
 
 def test_can_be_pickled_while_it_runs(tmp_path):
