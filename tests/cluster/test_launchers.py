@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import threading
 import warnings
 from contextlib import ExitStack
 
@@ -14,17 +15,20 @@ import lightning_distplug as dp
 from tests.cluster.launching import assert_all_rows, fork_from_a_fresh_process, logging_ranks, start
 from tests.commands import free_port
 from tests.ranks import QUIET, run_ranks
+from tests.stalls.stalling import assert_last_rank_was_reported
 
 FIND_UNUSED = "_find_unused_parameters_true"
+STALL = "--trainer.callbacks+=tests.stalls.stalling.LastRankStalls"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "reporting"), [("distplug", 2), ("distplug_spawn", 1)])
 def test_subprocess_and_spawn(tmp_path, name, reporting):
     """The plain names start these launchers in the tests of faults, logging and the command."""
-    with start(tmp_path, f"--trainer.strategy={name}{FIND_UNUSED}") as job:
+    with start(tmp_path, f"--trainer.strategy={name}{FIND_UNUSED}", STALL) as job:
         assert job.wait(180) == 0, job.output
         assert logging_ranks(job.output) == [0]
+        assert_last_rank_was_reported(job.output, 2)
     assert_all_rows(tmp_path, 2, reporting)
 
 
@@ -33,6 +37,11 @@ def test_subprocess_and_spawn(tmp_path, name, reporting):
 def test_fork(tmp_path, name, ending):
     fork_from_a_fresh_process(tmp_path, f"--trainer.strategy={name}{ending}")
     assert_all_rows(tmp_path, 2, 1)
+
+
+def test_a_forked_ranks_stall(tmp_path):
+    fork_from_a_fresh_process(tmp_path, "--trainer.strategy=distplug_fork", STALL)
+    assert_last_rank_was_reported((tmp_path / "stderr").read_text(), 2)
 
 
 def finish_all(jobs):
@@ -47,9 +56,11 @@ def finish_all(jobs):
 def test_torchrun_with_two_nodes_of_two_ranks(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     torchrun.append(f"--master-port={free_port()}")
-    nodes = (start(tmp_path, "--trainer.num_nodes=2", launcher=[*torchrun, f"--node-rank={node}"]) for node in (0, 1))
+    flags = "--trainer.num_nodes=2", STALL
+    nodes = (start(tmp_path, *flags, launcher=[*torchrun, f"--node-rank={node}"]) for node in (0, 1))
     assert finish_all(nodes) == [[0], [2]]
     assert_all_rows(tmp_path, 4, 4)
+    assert_last_rank_was_reported((tmp_path / "stderr").read_text(), 4)
 
 
 @pytest.mark.slow
@@ -76,6 +87,7 @@ def test_stages_and_a_second_trainer_leave_nothing_behind():
                 [list(each.filters) for each in handlers],
                 [dict(vars(each)) for each in (logging.Logger, logging.Handler, pl.LightningModule, dist.ProcessGroup)],
                 (logging.getLogRecordFactory(), warnings.showwarning, sys.stdout, dist.get_pg_count()),
+                threading.enumerate(),
             )
 
         model = Model()
