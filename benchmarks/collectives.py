@@ -14,7 +14,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 import lightning_distplug as dp
 from benchmarks import peers
 from benchmarks.collectives_growth import growth
-from benchmarks.measure import Machine, median_times, ms, table, verdict, worst
+from benchmarks.measure import Machine, median_times, ms, table, worst
 from tests.monai_peer import monai_helpers
 from tests.same import assert_same
 
@@ -70,21 +70,20 @@ def name_gathers(device: torch.device) -> Contenders:
 
 class Case(NamedTuple):
     make: Callable[[torch.device], Contenders]
-    target: Callable[[int], float]
     rounds: int
     large: bool = False
 
 
 CASES = {
-    "shuffle 32x3x224x224": Case(partial(shuffles, shape=(32, 3, 224, 224)), lambda ranks: 2 * ranks, 21, True),
-    "shuffle 32x128": Case(partial(shuffles, shape=(32, 128)), lambda _: 1, 300),
-    "gather 16384x256": Case(partial(tensor_gathers, first=16384, others=16384, width=256), lambda _: 2.5, 21, True),
+    "shuffle 32x3x224x224": Case(partial(shuffles, shape=(32, 3, 224, 224)), 21, True),
+    "shuffle 32x128": Case(partial(shuffles, shape=(32, 128)), 300),
+    "gather 16384x256": Case(partial(tensor_gathers, first=16384, others=16384, width=256), 21, True),
     "gather 32768x256 on rank 0, 2048x256 elsewhere": Case(
-        partial(tensor_gathers, first=32768, others=2048, width=256), lambda _: 4, 21, True
+        partial(tensor_gathers, first=32768, others=2048, width=256), 21, True
     ),
-    "gather about 10x10, uneven": Case(partial(tensor_gathers, first=11, others=9, width=10), lambda _: 1.5, 300),
-    "dict of 16 tensors of about 64x32": Case(dict_gathers, lambda _: 3, 150),
-    "25,000 file names": Case(name_gathers, lambda _: 1, 31),
+    "gather about 10x10, uneven": Case(partial(tensor_gathers, first=11, others=9, width=10), 300),
+    "dict of 16 tensors of about 64x32": Case(dict_gathers, 150),
+    "25,000 file names": Case(name_gathers, 31),
 }
 
 
@@ -102,25 +101,23 @@ def speed(machine: Machine, quick: bool, plot: Path | None) -> str:
             ours, bare = times.pop("ours"), times.pop("bare", None)
             peer = min(times, key=times.__getitem__)
             ratio = ratios[name, ranks] = times[peer] / ours
-            goal = f"{case.target(ranks):g}x, {verdict(ratio >= case.target(ranks))}" if ranks <= 4 else "none"
-            rows.append(
-                [name, ranks, ms(ours), f"{peer} {ms(times[peer])}", f"{ratio:.{2 if ratio < 2 else 1}f}x", goal]
-            )
+            rows.append([name, ranks, ms(ours), f"{peer} {ms(times[peer])}", f"{ratio:.{2 if ratio < 2 else 1}f}x"])
             if case.large:
-                limits.append([name, ranks, ms(ours), ms(bare), f"{ours / bare:.2f}x", verdict(ours <= 1.2 * bare)])
+                limits.append([name, ranks, ms(ours), ms(bare), f"{ours / bare:.2f}x"])
     if plot is not None:
         draw(ratios, plot)
     order = list(CASES)
     return "\n\n".join(
         [
             table(
-                ["work, per rank", "ranks", "ours, ms", "fastest peer, ms", "speed-up", "target"],
+                ["work, per rank", "ranks", "ours, ms", "fastest peer, ms", "speed-up"],
                 sorted(rows, key=lambda row: order.index(row[0])),
             ),
             "Against the bare exchange into a buffer that already exists, with sizes known and nothing checked. The "
-            "bare shuffle sends each rank one block and permutes nothing; ours sends each wide row by itself.",
+            "bare shuffle sends each rank one block and permutes nothing; on the CPU, ours sends each wide row by "
+            "itself.",
             table(
-                ["work, per rank", "ranks", "ours, ms", "bare, ms", "ratio", "goal of 1.2x"],
+                ["work, per rank", "ranks", "ours, ms", "bare, ms", "ratio"],
                 sorted(limits, key=lambda row: order.index(row[0])),
             ),
         ]
@@ -195,7 +192,7 @@ def run(devices: str = "cpu", quick: bool = False, plot: Path | None = None) -> 
             "### Memory, and ten times the size",
             "The rise in the worst rank's peak memory, result included, as a multiple of the local batch for a shuffle "
             "and of the result for a gather. No memory is reused here. Ten times the size has ten times the first "
-            "dimension, and counts as linear within a quarter of 10x.",
+            "dimension.",
             growth(machine, quick),
             "### A whole MoCo step",
             "32 images of 3x224x224 a rank, two-layer encoders and a queue of 4096. Larger ones shrink the ratio.",

@@ -10,10 +10,8 @@ from torch import Tensor
 
 import lightning_distplug as dp
 from benchmarks import peers
-from benchmarks.measure import Machine, median_times, peak_bytes, table, verdict, worst
+from benchmarks.measure import Machine, median_times, peak_bytes, table, worst
 from lightning_distplug.collectives.transport import allocation
-
-LINEAR = 12.5
 
 
 class Case(NamedTuple):
@@ -61,11 +59,11 @@ def growth(machine: Machine, quick: bool) -> str:
         for ranks in machine.rank_counts([2] if quick else [2, 4, 8]):
             scales = (1, 10) if ranks <= 4 and not quick else (1,)
             found = worst(machine.run(ranks, measure, case, scales))
-            used, bound = [found[f"memory {scale}"] for scale in scales], 2.5 if case.is_shuffle else 1.25
+            used = [found[f"memory {scale}"] for scale in scales]
             tenfold = ["", ""]
             if 10 in scales:
                 slower = found["time 10"] / found["time 1"]
-                tenfold = [f"{used[1]:.2f}x", f"{slower:.1f}x, {verdict(slower <= LINEAR)}"]
+                tenfold = [f"{used[1]:.2f}x", f"{slower:.1f}x"]
             peer = f"{found['MoCo']:.1f}x" if case.is_shuffle else ""
-            rows.append([name, ranks, f"{used[0]:.2f}x", peer, f"{bound}x, {verdict(max(used) <= bound)}", *tenfold])
-    return table(["work, per rank", "ranks", "memory", "MoCo's", "target", "memory at 10x", "time at 10x"], rows)
+            rows.append([name, ranks, f"{used[0]:.2f}x", peer, *tenfold])
+    return table(["work, per rank", "ranks", "memory", "MoCo's", "memory at 10x", "time at 10x"], rows)

@@ -15,6 +15,19 @@ def gather_everything(rows: Tensor) -> Tensor:
     return torch.cat(parts)
 
 
+class GatherLayer(torch.autograd.Function):
+    """The differentiable gather of many contrastive code bases: each rank sums all gradients, and keeps its own."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        return gather_everything(rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        dist.all_reduce(total := gradient.clone())
+        return total.chunk(dist.get_world_size())[dist.get_rank()]
+
+
 def moco_shuffle(batch: Tensor) -> tuple[Tensor, Tensor]:
     """MoCo's method: every rank gathers the global batch, and picks its rows by rank 0's permutation."""
     whole = gather_everything(batch)

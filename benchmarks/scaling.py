@@ -7,7 +7,8 @@ RANK_COUNTS = (8, 64, 1024)
 
 
 def size(count: float) -> str:
-    unit, name = next((unit, name) for unit, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if count >= unit)
+    units = (1e9, "GB"), (1e6, "MB"), (1e3, "kB")
+    unit, name = next(((unit, name) for unit, name in units if count >= unit), (1, "B"))
     return f"{count / unit:.3g} {name}"
 
 
@@ -33,7 +34,7 @@ def run(devices: str = "cpu", quick: bool = False) -> str:
     return "\n\n".join(
         [
             "Calculated, not measured: what the busiest rank sends / holds. The shuffle is counted as on a GPU, where "
-            "it sorts rows into one extra buffer.",
+            "it sorts rows into one extra buffer before and after the all-to-all. Headers are in host memory.",
             table(["work, per rank", "method", *(f"{ranks} ranks" for ranks in RANK_COUNTS)], rows),
             "A gather cannot hold less than its result. In the uneven one, only our rank 0 sends that much, and the "
             "others a sixteenth of it; with padding, every rank does.",

@@ -21,11 +21,12 @@ class TwoTowers(pl.LightningModule):
 
     def training_step(self, batch):
         mine = F.normalize(self.left(batch[:, 0])), F.normalize(self.right(batch[:, 1]))
-        left, right = dp.gather(mine, sync_grads=True)
-        # Every rank computes the whole loss. The gather sums their gradients, and DDP divides by the rank count.
-        logits = left @ right.T / 0.1
-        matches = torch.arange(len(logits), device=self.device)
-        loss = (F.cross_entropy(logits, matches) + F.cross_entropy(logits.T, matches)) / 2
+        (left, right), offset = dp.gather(mine, sync_grads=True, with_offset=True)
+        # Each rank scores its own pairs against all. `rank * len(batch)` would miss them where batch sizes differ.
+        matches = offset + torch.arange(len(batch), device=self.device)
+        logits = mine[0] @ right.T / 0.1, mine[1] @ left.T / 0.1
+        total = sum(F.cross_entropy(each, matches, reduction="sum") for each in logits) / 2
+        loss = total / len(left) * self.trainer.world_size  # DDP divides the ranks' gradients by their count
         self.log("loss", loss, prog_bar=True)
         return loss
 

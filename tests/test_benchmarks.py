@@ -2,8 +2,9 @@
 
 import torch
 
-from benchmarks import collectives, scaling
+from benchmarks import collectives, device_path, scaling
 from benchmarks.measure import Machine, peak_bytes
+from tests.hardware import only
 
 
 def test_the_small_cases_pass_their_equality_checks():
@@ -23,3 +24,14 @@ def test_peak_memory_sees_a_passing_allocation():
 def test_only_the_header_of_a_shuffle_grows_with_the_ranks():
     few, many = (scaling.costs(ranks)["shuffle 32x3x224x224", "ours"][1] for ranks in (8, 1024))
     assert few < many < 1.01 * few
+
+
+@only("sim")
+def test_on_the_device_path_all_contenders_give_our_result(hardware):
+    rows = hardware.run(2, device_path.count_costs, hardware)[0]
+    assert {syncs for _, method, _, _, syncs, _ in rows if method == "ours"} == {0}
+    assert max(syncs for _, method, _, _, syncs, _ in rows if method != "ours") > 0
+
+
+def test_the_fake_backend_runs_a_thousand_ranks():
+    assert "| 1024 |" in device_path.host_time(quick=True)

@@ -83,11 +83,20 @@ def agree(
         if payload is not previous:  # a gather sends all ranks the same
             message, previous = bytearray().join([header, *payload]), payload
         messages.append(message)
-    replies: list[Any] = channel.swap(messages)
-    if not all(map(bytearray.startswith, replies, itertools.repeat(digest))):
+    replies = channel.swap(messages)
+    digests, *columns = _columns(header_format, replies)
+    if digests.count(digest) != len(replies):
         facts = _reconcile(channel, call, facts)
-    _, *columns = zip(*map(header_format.unpack_from, replies), strict=True)
     return Agreement(facts, columns, replies, len(header))
+
+
+def _columns(header_format: struct.Struct, messages: list[Bytes]) -> list[tuple[Any, ...]]:
+    """Return each field of the headers, from each rank."""
+    if min(map(len, messages)) < header_format.size:  # another call's, so `_reconcile` will raise
+        return [()]
+    if len(messages[0]) == header_format.size and messages.count(messages[0]) == len(messages):
+        return [(field,) * len(messages) for field in header_format.unpack_from(messages[0])]  # as on even data
+    return list(zip(*map(header_format.unpack_from, messages), strict=True))
 
 
 @functools.lru_cache(256)

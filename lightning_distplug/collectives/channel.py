@@ -111,7 +111,7 @@ class Channel:
         _copy(staged)
 
     def _swap_slots(self, slots: Slots, messages: Sequence[Bytes], longest: int) -> tuple[Sequence[int], int]:
-        slots.write(messages, longest)
+        (slots.write if self.has_few_ranks else slots.write_many)(messages, longest)
         if self._all_present:
             planes.host_plane(self._process_group, True).all_to_all(slots.inbox, slots.outbox)
         else:

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 import lightning_distplug as dp
+from lightning_distplug.collectives import channel
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.transport.host_plane import HostPlane
 from tests.ranks import run_ranks
@@ -40,6 +41,17 @@ def test_the_first_round_grows_only_while_long_messages_repeat():
     assert first == second
     assert [transfers for _, transfers in first] == [1, 0, 1, 0, 1, 1, 0, 0, 0, 0]
     assert [sent > 32768 for (sent,), _ in first] == [False] * 6 + [True] * 3 + [False]
+
+
+def test_among_many_ranks_a_longer_message_repeats_the_round_in_place_of_a_transfer_for_each():
+    def check():
+        channel.FEW_RANKS = 0
+        data, results = [bytes([dist.get_rank()]) * 20_000], []
+        rounds = rounds_of(lambda: results.extend(dp.gather(data)))
+        assert results == [bytes([rank]) * 20_000 for rank in range(3)]
+        return rounds
+
+    assert run_ranks(3, check) == [([3 * 16384, 3 * 32768], 0)] * 3
 
 
 def test_any_sequence_of_swaps_delivers_every_message(on_ranks):

@@ -1,6 +1,7 @@
 """How each kind of leaf is described, packed and joined in a gather."""
 
-import itertools
+import functools
+import operator
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -66,7 +67,8 @@ class TensorLeaf:
         return [self._restored(piece[0] if was_scalar and len(piece) else piece) for piece in pieces]
 
     def _placed(self, device: torch.device | None) -> Tensor:
-        return self.gathered.to(CPU if self.is_array else device or self.part.device)
+        target = CPU if self.is_array else device or self.part.device
+        return self.gathered if self.gathered.device == target else self.gathered.to(target)
 
     def _restored(self, tensor: Tensor) -> Any:
         return tensor.numpy() if self.is_array else tensor
@@ -105,7 +107,7 @@ class ObjectLeaf:
     def joined(self, device: torch.device | None) -> Any:
         values = self.by_rank(device)
         if isinstance(self._value, list):
-            rows = list(itertools.chain.from_iterable(values))
+            rows: list[Any] = functools.reduce(operator.iadd, values, [])
             return rows if type(self._value) is list else refilled(self._own, rows)
         if isinstance(self._value, np.ndarray):
             filled = [value for value in values if value.shape != (0,)] or values

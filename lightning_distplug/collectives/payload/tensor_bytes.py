@@ -7,14 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_distplug.collectives.payload import small_tensors
 from lightning_distplug.collectives.payload.subclasses import is_wrapper, plain
 
 Bytes = bytes | bytearray | memoryview
 
 _TORCH_READABLE = {np.dtype(code) for code in "?bBhHiIlLefdFD"}
-_NUMPY_DTYPES = {
-    getattr(torch, name): np.dtype(name) for name in ("bool", "uint8", "int32", "int64", "float32", "float64")
-}
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -28,9 +26,8 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 def host_array(tensor: Tensor) -> np.ndarray:
     """Return an array that has the tensor's bytes in the same order, whatever its own shape and dtype."""
-    # For small tensors, each torch operation saved here counts for more than the copy.
-    plain = tensor.dtype in _NUMPY_DTYPES and tensor.is_cpu and not (tensor.requires_grad or tensor.is_neg())
-    return (tensor if plain else as_bytes(tensor).cpu()).numpy()
+    array = small_tensors.as_array(tensor)
+    return as_bytes(tensor).cpu().numpy() if array is None else array
 
 
 def host_bytes(tensor: Tensor) -> memoryview:
@@ -49,9 +46,8 @@ def from_buffer(buffer: Bytes) -> Tensor:
 
 def wrap_bytes(content: bytearray, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
     """Return a tensor that takes over `content`."""
-    if dtype in _NUMPY_DTYPES:
-        return torch.from_numpy(np.ndarray(shape, _NUMPY_DTYPES[dtype], content))
-    return from_buffer(content).view(dtype).view(shape).detach()
+    tensor = small_tensors.as_tensor(content, dtype, shape)
+    return from_buffer(content).view(dtype).view(shape).detach() if tensor is None else tensor
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:

@@ -91,7 +91,17 @@ def _apply(data: Any, permutation: Permutation, group: Group, seed: int | None, 
                 f"{root} has {samples.count} samples, but the permutation is for ranks with {list(sizes)}. "
                 "Use it on the group that drew it, with one entry for each sample."
             )
-        if not np.array_equal(np.sort(indices), np.arange(sum(sizes))):
+        if not _holds_each_once(indices, sum(sizes)):
             raise ValueError(f"`permutation.indices` must hold each number below {sum(sizes)} once.")
         exchange = Exchange(channel, call, samples, indices, sizes, inverse)
-    return exchange.finish(exchange.agree(0, f"number {zlib.crc32(np.append(indices, sizes).data):08x}"))
+    return exchange.finish(
+        exchange.agree(0, f"number {zlib.crc32(np.append(indices, sizes).astype(np.uint32).data):08x}")
+    )
+
+
+def _holds_each_once(indices: np.ndarray, count: int) -> bool:
+    if indices.shape != (count,) or (count and not 0 <= indices.min() <= indices.max() < count):
+        return False
+    seen = np.zeros(count, bool)
+    seen[indices] = True
+    return bool(seen.all())

@@ -49,4 +49,5 @@ def unpack_rows(like: Tensor, readers: Sequence[Reader], into: Rows) -> Tensor:
     width, content = like.nbytes // count, bytearray(like.nbytes)
     arrivals = bytearray().join([readers[place].take((stop - start) * width) for place, start, stop in into.runs()])
     np.ndarray((count, width), np.uint8, content)[into.order] = np.ndarray((count, width), np.uint8, arrivals)
-    return wrap_bytes(content, like.dtype, like.shape).to(like.device)
+    rows = wrap_bytes(content, like.dtype, like.shape)
+    return rows if like.is_cpu else rows.to(like.device)

@@ -79,7 +79,11 @@ def _separated(content: Tensor, counts: np.ndarray) -> list[Tensor]:
 
 
 def _by_rank(tensor: Tensor, ends: Rows) -> list[tuple[int, Tensor]]:
-    return [(place, tensor[start:stop]) for place, start, stop in ends.runs()]
+    """Return the bytes of each rank's run of rows."""
+    counts = ends.counts() * row_bytes(tensor)
+    (places,) = counts.nonzero()
+    runs = as_bytes(tensor).split(counts[places].tolist()) if len(places) else ()
+    return list(zip(places.tolist(), runs, strict=True))
 
 
 def _select(source: Tensor, rows: np.ndarray) -> Tensor:

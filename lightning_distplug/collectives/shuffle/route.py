@@ -1,6 +1,7 @@
 """Which rows this rank sends to and gets from each rank under a permutation."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,9 +19,9 @@ class Rows(NamedTuple):
 
     def runs(self) -> Iterator[tuple[int, int, int]]:
         """Yield each rank that has rows, with where they start and stop in `order`. Among many ranks, few do."""
-        bounds = self.bounds.tolist()
-        for place in self.counts().nonzero()[0].tolist():
-            yield place, bounds[place], bounds[place + 1]
+        for place, (start, stop) in enumerate(itertools.pairwise(self.bounds.tolist())):
+            if start < stop:
+                yield place, start, stop
 
     def spread(self, lengths: Sequence[int]) -> "Rows":
         """Return the same for the points of samples that lie end to end and have these `lengths`."""

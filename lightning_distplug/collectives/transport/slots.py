@@ -5,11 +5,12 @@ import struct
 import threading
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from lightning_distplug.collectives.payload.tensor_bytes import Bytes, from_buffer
 
-_LABEL = struct.Struct("<qq")  # the length of the slot's message, and of its sender's longest
+_LABEL = struct.Struct("qq")  # the length of the slot's message, and of its sender's longest
 _MOST_BYTES = 1 << 20  # in a round; beyond, the copies cost more than a second round
 
 
@@ -19,7 +20,7 @@ def slot_bytes(ranks: int, expected: int = 0) -> int:
     >>> slot_bytes(2), slot_bytes(64), slot_bytes(2, 100_000), slot_bytes(2, 1_000_000)
     (16384, 1024, 114688, 16384)
     """
-    least = max(128, min(16 << 10, (64 << 10) // ranks))
+    least = max(128, min(16 << 10, (64 << 10) // ranks // _LABEL.size * _LABEL.size))
     if expected + _LABEL.size <= least:
         return least
     grown = least * ((expected + expected // 8 + _LABEL.size) // least + 1)
@@ -32,30 +33,39 @@ class Slots:
     def __init__(self, ranks: int, size: int) -> None:
         self.room = size - _LABEL.size
         self._starts = range(_LABEL.size, ranks * size + 1, size)
-        self._labels = struct.Struct(f"{_LABEL.format}{self.room}x")
         self._outgoing, self._incoming = memoryview(bytearray(size * ranks)), bytearray(size * ranks)
+        words = memoryview(self._incoming).cast("q")
+        self._lengths, self._longest = words[:: size // 8], words[1 :: size // 8]
         with torch.inference_mode(False):  # they are used outside it too
             self.outbox, self.inbox = from_buffer(self._outgoing), from_buffer(self._incoming)
 
     def write(self, messages: Sequence[Bytes], longest: int) -> None:
-        outgoing, room, label, label_size = self._outgoing, self.room, _LABEL.pack_into, _LABEL.size
         for start, message in zip(self._starts, messages, strict=True):
-            label(outgoing, start - label_size, length := len(message), longest)
-            if length <= room:
-                outgoing[start : start + length] = message
+            _LABEL.pack_into(self._outgoing, start - _LABEL.size, len(message), longest)
+            if len(message) <= self.room:
+                self._outgoing[start : start + len(message)] = message
+
+    def write_many(self, messages: Sequence[Bytes], longest: int) -> None:
+        """`write`, with no Python for each rank. Among many ranks, slots are short and most get the same message."""
+        keys = list(map(id, messages))
+        slots = {key: self._slot(message, longest) for key, message in dict(zip(keys, messages, strict=True)).items()}
+        self._outgoing[:] = b"".join(map(slots.__getitem__, keys))
 
     def labels(self) -> tuple[Sequence[int], int]:
         """Return the length of each rank's message to us, and of the longest between any two."""
-        lengths, longest = zip(*self._labels.iter_unpack(self._incoming), strict=True)
-        return lengths, max(longest)
+        return self._lengths.tolist(), max(self._longest)
 
-    def read(self, lengths: Sequence[int]) -> list[bytearray]:
+    def read(self, lengths: Sequence[int]) -> list[Bytes]:
         """Return each message, or a blank of its length if it did not fit."""
         incoming, room = self._incoming, self.room
         return [
-            incoming[start : start + length] if length <= room else bytearray(length)
+            incoming[start : start + length] if length <= room else np.empty(length, np.uint8).data
             for start, length in zip(self._starts, lengths, strict=True)
         ]
+
+    def _slot(self, message: Bytes, longest: int) -> bytes:
+        content = message if len(message) <= self.room else b""
+        return b"".join([_LABEL.pack(len(message), longest), content, bytes(self.room - len(content))])
 
 
 def slots_for(ranks: int, expected: int) -> Slots:
