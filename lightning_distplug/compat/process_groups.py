@@ -1,6 +1,5 @@
 """What torch keeps private about a process group. It needs torch alone, as the collectives that use it do."""
 
-from collections.abc import Callable
 from datetime import timedelta
 
 import torch
@@ -11,13 +10,3 @@ def timeout_of(group: dist.ProcessGroup, device_type: str) -> timedelta:
     """Return how long a collective on `device_type` may take. Backends from outside torch need not say."""
     options = getattr(group._get_backend(torch.device(device_type)), "options", None)
     return getattr(options, "_timeout", dist.default_pg_timeout)
-
-
-def with_timeout(
-    gloo: "dist.ProcessGroupGloo", timeout: timedelta, reconnect: Callable[[timedelta], "dist.ProcessGroupGloo"]
-) -> "dist.ProcessGroupGloo":
-    """Return a group like `gloo` whose collectives may take `timeout`. Older torch fixes that on connecting."""
-    if not hasattr(gloo, "set_timeout"):
-        return reconnect(timeout)
-    gloo.set_timeout(timeout)
-    return gloo

@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_distplug.compat.process_groups import timeout_of, with_timeout
+from lightning_distplug.collectives.transport.host_group import with_timeout
+from lightning_distplug.compat.process_groups import timeout_of
 from tests.ranks import run_ranks
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from lightning_distplug.collectives.agreement import share
 from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.metadata import joined_metadata
 from lightning_distplug.collectives.payload.copies import moved
-from lightning_distplug.collectives.payload.metadata import joined_metadata
 from lightning_distplug.collectives.payload.subclasses import Metadata, with_metadata
 
 

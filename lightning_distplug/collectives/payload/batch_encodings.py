@@ -9,6 +9,10 @@ def is_batch_encoding(node: Any) -> bool:
     return module is not None and isinstance(node, module.BatchEncoding)
 
 
+def extra_children(node: Any) -> list[tuple[str, Any]]:
+    return [(".encodings", node.encodings)] if is_batch_encoding(node) and node.encodings is not None else []
+
+
 def refilled(container: Any, children: list[Any]) -> Any:
     """The children are the entries, and then the encodings if it has any."""
     entries = dict(zip(container, children, strict=False))

@@ -26,8 +26,7 @@ def open_container(node: Any) -> tuple[str, Children] | None:
     if type(node) not in BUILTINS and tensordicts.is_tensordict(node):
         return "a TensorDict", _keyed(tensordicts.entries(node))
     if isinstance(node, Mapping):
-        has_encodings = batch_encodings.is_batch_encoding(node) and node.encodings is not None
-        return "a dict", _keyed(node) + ([(".encodings", node.encodings)] if has_encodings else [])
+        return "a dict", _keyed(node) + batch_encodings.extra_children(node)
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         return f"a {type(node).__name__}", [(f".{name}", getattr(node, name)) for name in node._fields]
     if isinstance(node, (tuple, list)):

@@ -8,10 +8,10 @@ from torch import Tensor
 
 class _Form(NamedTuple):
     batch_size: tuple[int, ...]
-    names: list[str | None]
+    names: list[Any]
     is_locked: bool
     has_device: bool
-    is_uniform: dict[str, bool]  # for each entry that is no tensor: it held one value for the whole batch
+    is_uniform: dict[Any, bool]  # for each entry that is no tensor: it held one value for the whole batch
 
 
 class LooseTensorDict(dict[str, Any]):
@@ -42,9 +42,8 @@ def refilled(container: Any, children: list[Any]) -> Any:
     loose.form, dims = form, len(form.batch_size)
     shapes, devices = [], set()
     for key, child in loose.items():
-        if not isinstance(
-            child, (list if dims else object) if key in form.is_uniform else (Tensor, tensordict.TensorDict)
-        ):
+        fitting: Any = (list if dims else object) if key in form.is_uniform else (Tensor, tensordict.TensorDict)
+        if not isinstance(child, fitting):
             return loose
         if key in form.is_uniform:
             shapes.append((len(child),) if dims else ())

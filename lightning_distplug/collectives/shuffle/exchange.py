@@ -13,8 +13,8 @@ from torch import Tensor
 from lightning_distplug.collectives.agreement import NEEDS_GRADIENT, ON_DEVICE, Agreement, Fact, agree, flags_of, share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.gradients import with_gradients
+from lightning_distplug.collectives.metadata import shuffled_metadata
 from lightning_distplug.collectives.payload.copies import moved
-from lightning_distplug.collectives.payload.metadata import shuffled_metadata
 from lightning_distplug.collectives.payload.subclasses import Metadata, with_metadata
 from lightning_distplug.collectives.payload.tensor_bytes import row_bytes
 from lightning_distplug.collectives.shuffle import inline

@@ -2,11 +2,10 @@
 
 import time
 import warnings
+from collections.abc import Callable
 from datetime import timedelta
 
 import torch.distributed as dist
-
-from lightning_distplug.compat.process_groups import with_timeout
 
 CONNECT_SECONDS = 30.0
 _SECONDS_PER_RANK = 0.25  # gloo connects every pair
@@ -39,6 +38,16 @@ def connect_host_group(group: dist.ProcessGroup, timeout: timedelta) -> "dist.Pr
             stacklevel=2,
         )
     return None
+
+
+def with_timeout(
+    gloo: "dist.ProcessGroupGloo", timeout: timedelta, reconnect: Callable[[timedelta], "dist.ProcessGroupGloo"]
+) -> "dist.ProcessGroupGloo":
+    """Return a group like `gloo` whose collectives may take `timeout`. Older torch fixes that on connecting."""
+    if not hasattr(gloo, "set_timeout"):
+        return reconnect(timeout)
+    gloo.set_timeout(timeout)
+    return gloo
 
 
 def _barrier(store: dist.Store, name: str, size: int, timeout: timedelta) -> None:
