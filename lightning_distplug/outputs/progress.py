@@ -5,7 +5,7 @@ import sys
 import threading
 
 import torch.distributed as dist
-from tqdm.auto import tqdm
+from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
 _INTERVAL = 0.5  # seconds
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_distplug.collectives.agreement import CollectiveError
-from lightning_distplug.collectives.payload.copies import moved
 from lightning_distplug.collectives.metadata import joined_metadata, shuffled_metadata
+from lightning_distplug.collectives.payload.copies import moved
 from lightning_distplug.collectives.payload.subclasses import Metadata, with_metadata
 
 

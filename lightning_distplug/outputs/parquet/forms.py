@@ -192,7 +192,7 @@ def build_record(form: Form, children: Sequence[Any]) -> Any:
         return list(children)
     cls, entries = _class_of(form.kind, form.detail, form.keys), dict(zip(form.keys, children, strict=True))
     if form.kind == "dict":
-        return cls(**entries) if dataclasses.is_dataclass(cls) else cls(entries)
+        return cls(entries) if cls in (dict, OrderedDict) else cls(**entries)
     if form.kind == "dataclass":
         instance = object.__new__(cls)
         for key, child in entries.items():
