@@ -11,6 +11,7 @@ FETCHING, RUNNING, WAITING = "fetching", "running", "waiting"
 
 _US = "lightning_distplug"
 _FRAMEWORKS = (*LIGHTNING, "lightning_utilities", "torch", "torchmetrics", _US)
+_C10D = "torch.distributed.distributed_c10d"
 _DDP = "torch.nn.parallel.distributed"
 _SYNCING = (
     "torch.distributed",
@@ -51,6 +52,9 @@ def _is_pythons(frame: Frame) -> bool:
 
 def place_of(stack: Stack, when: str, on_device: bool) -> Place:
     frames = [frame for frame in stack.frames if not _is_pythons(frame)]
+    # What a collective calls is not the user's code, though a backend written in Python may look like it.
+    calls = [index for index, frame in enumerate(frames) if frame.is_in(_C10D) and _collective(frame)]
+    frames = frames[: calls[0] + 1] if calls else frames
     # The user's project may be an installed package.
     own = list(filter(is_own, frames)) or list(filter(_may_be_own, frames))
     below = frames[len(frames) - frames[::-1].index(own[-1]) :] if own else frames
@@ -85,7 +89,7 @@ def _collective(frame: Frame) -> str | None:
         return "a metric's compute"
     if frame.is_in(_DDP):
         return "DDP's sync of weights and buffers"
-    if frame.is_in("torch.distributed.distributed_c10d") and not frame.function.startswith("_"):
+    if frame.is_in(_C10D) and not frame.function.startswith("_"):
         return f"torch.distributed.{frame.function}"
     return None
 
