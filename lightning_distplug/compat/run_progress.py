@@ -60,7 +60,7 @@ class BatchCount:
         return next_batch
 
 
-def after_last_hook(trainer: pl.Trainer, action: Callable[[], None]) -> AbstractContextManager[None]:
+def after_last_hook(trainer: Any, action: Callable[[], None]) -> AbstractContextManager[None]:
     """Call `action` after the `teardown` hooks of a run that succeeds."""
     return _LAST_CALL.wrap(trainer.profiler, "describe", lambda describe: functools.partial(_both, action, describe))
 
