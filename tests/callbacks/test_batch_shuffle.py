@@ -202,10 +202,13 @@ def test_a_module_made_in_setup_is_found_and_a_crash_leaves_no_hook():
         def on_exception(self, trainer, pl_module, exception):
             raise KeyError(*exception.args)  # Lightning then skips the later callbacks, and all teardown
 
-    model = Late()
-    with pytest.raises(KeyError, match="4"):
-        make_trainer(callbacks=[FailingToo(), dp.BatchShuffle("late", splits=2)], max_steps=1).fit(model, loader(8))
-    assert hooks(model) == 0
+    def fit():
+        model = Late()
+        with pytest.raises(KeyError, match="4"):
+            make_trainer(callbacks=[FailingToo(), dp.BatchShuffle("late", splits=2)], max_steps=1).fit(model, loader(8))
+        return hooks(model)
+
+    assert run_ranks(1, fit) == [0]  # elsewhere, since Lightning's signal handlers stay
 
 
 def test_one_device_inside_a_larger_job_keeps_to_itself():
