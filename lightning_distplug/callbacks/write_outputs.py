@@ -48,6 +48,11 @@ class WriteOutputs(pl.Callback):
             each rank's open file.
     """
 
+    _run: "FolderRun | None"
+    _progress: JobProgress | None
+    _index_keepers: list[Any]
+    _replaces_bar: bool
+
     def __init__(
         self,
         folder: str | os.PathLike,
@@ -179,10 +184,7 @@ class WriteOutputs(pl.Callback):
         self._forget_run()
 
     def _forget_run(self) -> None:
-        self._run: FolderRun | None = None
-        self._progress: JobProgress | None = None
-        self._index_keepers: list[Any] = []
-        self._replaces_bar = False
+        self._run, self._progress, self._index_keepers, self._replaces_bar = None, None, [], False
 
 
 def read_outputs(folder: str | os.PathLike) -> list[Any]:
