@@ -70,7 +70,8 @@ class ShuffledModule:
         if self._step_seed is None:
             return None
         # Positions as keys: a tuple of arguments could be taken for a list of samples.
-        batch, seed = {**dict(enumerate(args)), **kwargs}, self._next_seed()
+        batch: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        seed = self._next_seed()
         with self._explained(module):
             inputs, permutation = shuffle(batch, group=self._group, seed=seed)
         self._was_called = True

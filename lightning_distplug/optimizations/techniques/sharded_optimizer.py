@@ -55,7 +55,8 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
 
 
 def sharded(base: Optimizer, group: dist.ProcessGroup) -> ShardedOptimizer:
-    return _named_after(type(base))(base, group)
+    kind: type = type(base)
+    return _named_after(kind)(base, group)
 
 
 @functools.cache
