@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
 from lightning_distplug.collectives.agreement import CollectiveError
-from lightning_distplug.collectives.group import Group, rank
+from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.group import Group
 from lightning_distplug.collectives.permutation import Permutation, derive_seed
 from lightning_distplug.collectives.shuffle import shuffle, unshuffle
 from lightning_distplug.compat.patches import Patch
@@ -76,7 +77,7 @@ class ShuffledModule:
             inputs, permutation = shuffle(batch, group=self._group, seed=seed)
         self._was_called = True
         self._permutations.append(permutation)
-        self._samples = permutation.sizes[rank(self._group)]
+        self._samples = permutation.sizes[Channel.open(self._group).me]  # stand-ins may be left out
         return tuple(inputs.pop(index) for index in range(len(args))), inputs
 
     @torch.compiler.disable

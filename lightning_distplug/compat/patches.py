@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 Wrapper = Callable[[Any], Any]  # from what is there to what takes its place
@@ -35,6 +37,7 @@ class Patch:
             attribute = _PATCHED.get(key) or _Attribute(owner, name)
             attribute.use([*attribute.wrappers, wrapper])
             _PATCHED[key] = attribute
+            _keep_picklable(owner)
         try:
             yield
         finally:
@@ -43,6 +46,7 @@ class Patch:
                 attribute.use(attribute.wrappers)
                 if not attribute.wrappers:
                     del _PATCHED[key]
+                    _keep_picklable(owner)
 
     def set(self, owner: Any, name: str, value: Any) -> AbstractContextManager[None]:
         return self.wrap(owner, name, lambda _: value)
@@ -73,6 +77,27 @@ class _Attribute:
 
     def _now(self) -> Any:
         return type(self._owner) if self._name == "__class__" else vars(self._owner).get(self._name)
+
+
+def _keep_picklable(owner: Any) -> None:
+    """A spawned loader worker may get a pickle of the Trainer, through a bound `collate_fn`. It gets it unpatched."""
+    if not isinstance(owner, type | ModuleType):
+        vars(owner).pop("__reduce_ex__", None)
+        if any(each._owner is owner for each in _PATCHED.values()):
+            vars(owner)["__reduce_ex__"] = partial(_unpatched, owner)
+
+
+def _unpatched(owner: Any, protocol: int) -> tuple[Any, ...]:
+    cls, state = type(owner), dict(getattr(owner, "__getstate__", lambda: vars(owner))())
+    del state["__reduce_ex__"]
+    for each in list(_PATCHED.values()):
+        if each._owner is owner and each._name == "__class__":
+            cls = each._stored
+        elif each._owner is owner and each._was_own:
+            state[each._name] = each._stored
+        elif each._owner is owner:
+            state.pop(each._name, None)
+    return object.__new__, (cls,), state
 
 
 def patched() -> list[str]:

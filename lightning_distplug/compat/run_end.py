@@ -14,6 +14,9 @@ class _FirstOnException(pl.Callback):
     def __init__(self) -> None:
         self.stacks: list[ExitStack] = []
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"stacks": []}
+
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         with ExitStack() as everything:
             for stack in list(self.stacks):

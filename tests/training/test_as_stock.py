@@ -1,5 +1,7 @@
 """On even data, a module trains as under stock DDP, bit for bit."""
 
+import pickle
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -168,3 +170,26 @@ def test_a_step_never_waits_for_the_device(hardware):
 
     for stock, uneven, exact in hardware.run(2, check):
         assert max(uneven, exact) <= stock
+
+
+class PicklesTrainer(Model):
+    """A spawned loader worker does that, if its `collate_fn` is a method of a datamodule."""
+
+    pickles = 0
+
+    def on_validation_epoch_start(self):
+        self.pickles += bool(pickle.dumps(self.trainer))
+
+
+def test_the_trainer_can_be_pickled_in_mid_fit():
+    def fit(exact):
+        model, callbacks = (
+            PicklesTrainer(),
+            [pl.callbacks.EarlyStopping("val"), pl.callbacks.ModelCheckpoint(monitor="val")],
+        )
+        make_trainer(dp.DistPlugStrategy(exact_train=exact), callbacks=callbacks).fit(
+            model, shuffled(8), DataLoader(ROWS[:4])
+        )
+        return model.pickles
+
+    assert run_ranks(2, lambda: (fit(False), fit(True))) == [(2, 2)] * 2

@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lightning_distplug as dp
+from lightning_distplug.demos.moco import MoCo
 from lightning_distplug.sharding.global_batches import parts_of
 from tests.hardware import only
 from tests.ranks import QUIET, run_ranks
@@ -299,3 +300,18 @@ def test_parts_hold_each_sample_once_and_in_order(sizes, ranks):
     for batch, runs in zip(batches, zip(*parts, strict=True), strict=True):
         assert [row for run in runs for row in run] == batch
         assert 0 < len(runs[-1]) <= len(runs[0]) <= len(runs[-1]) + 1
+
+
+def test_moco_with_a_shuffle_and_a_bank_from_the_training_loader():
+    def check():
+        torch.manual_seed(0)
+        model = MoCo(nn.Sequential(nn.Unflatten(1, (1, 5)), nn.BatchNorm1d(1), nn.Flatten()), width=5, queue_size=40)
+        before = model.queue.clone()
+        trainer = make_trainer(exact(), callbacks=dp.BatchShuffle("encoder_k"), max_epochs=1)
+        trainer.fit(model, DataLoader([(row, row) for row in ROWS[:9]], 7))  # rank 2 stands in for the last batch
+        assert sorted(
+            dp.gather([row for views in dp.shard(trainer.train_dataloader) for row in numbers(views[0])])
+        ) == [*range(9)]
+        return torch.equal(model.queue[9:], before[:31])
+
+    assert run_ranks(3, check)[:2] == [True, True]
