@@ -4,12 +4,16 @@ strict: true
 nav:
   - index.md
   - evaluation.md
+  - training.md
+  - outputs.md
+  - hangs.md
   - collectives.md
   - shuffle.md
   - optimizations.md
   - devices.md
   - logging.md
   - yaml.md
+  - libraries.md
   - migrating.md
   - limits.md
   - benchmarks.md

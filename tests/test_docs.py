@@ -1,5 +1,7 @@
 """The code in the README and the manual runs, and the layers hold."""
 
+import importlib
+import pkgutil
 import re
 import sys
 
@@ -7,6 +9,8 @@ import pytest
 import yaml
 from importlinter.cli import lint_imports
 
+import lightning_distplug
+from lightning_distplug.compat import patches
 from tests.commands import ROOT
 from tests.ranks import run_ranks
 
@@ -48,3 +52,13 @@ def test_the_readmes_python_and_yaml_gather_every_row():
 
 def test_a_layer_imports_only_from_the_layers_below_it():
     assert run_ranks(1, lint_imports, str(ROOT / "pyproject.toml"), no_cache=True, backend=None) == [0]
+
+
+def test_the_manuals_table_of_patches_is_the_registrys():
+    def table():
+        for module in pkgutil.walk_packages(lightning_distplug.__path__, "lightning_distplug."):
+            importlib.import_module(module.name)
+        return patches.table()
+
+    (expected,) = run_ranks(1, table, backend=None)
+    assert f"\n\n{expected}\n\n" in (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8"), expected

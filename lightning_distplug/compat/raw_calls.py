@@ -20,8 +20,8 @@ _COLLECTIVE = re.compile(r"_?(all_?gather|all_?reduce|all_?to_?all|barrier|broad
 _SIZES_MAY_DIFFER = re.compile(r"all_?to_?all|reduce_scatter$")
 _RAW_CALLS = Patch(
     "the collective methods of `ProcessGroup`, and `P2POp.__init__`",
-    "an evaluation loop runs",
-    "A raw call that some rank never makes must not hang.",
+    "an evaluation loop runs, and uneven training",
+    "A raw call that some rank never makes, or makes with another size, must not hang or abort.",
 )
 
 
@@ -31,7 +31,7 @@ def is_pairwise(description: str) -> bool:
 
 @contextmanager
 def watching_raw_calls() -> Iterator[None]:
-    """Call `before_raw_call(group, description)` on the calling thread's roll call, if it has one."""
+    """Call `before_raw_call(group, name, args)` on the calling thread's roll call, if it has one."""
     with ExitStack() as stack:
         for name in list(vars(dist.ProcessGroup)):
             if _COLLECTIVE.match(name) or is_pairwise(name):
@@ -49,7 +49,7 @@ class _Watched:
         @untraced
         def watched(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
             if watcher := getattr(ROLL_CALL.get(), "before_raw_call", None):
-                watcher(group, _describe(self.name, args))
+                watcher(group, self.name, args)
             return method(group, *args, **kwargs)
 
         return watched
@@ -60,23 +60,23 @@ def _watched_pair(init: Callable[..., None]) -> Callable[..., None]:
     def watched(operation: dist.P2POp, *args: Any, **kwargs: Any) -> None:
         init(operation, *args, **kwargs)
         if watcher := getattr(ROLL_CALL.get(), "before_raw_call", None):
-            watcher(operation.group, BATCH_OF_PAIRS)
+            watcher(operation.group, BATCH_OF_PAIRS, ())
 
     return watched
 
 
-def _describe(name: str, args: tuple[Any, ...]) -> str:
+def describe(name: str, args: tuple[Any, ...]) -> str:
     """Name a call by what all ranks must share. Given unequal sizes, gloo aborts and NCCL hangs."""
     if _SIZES_MAY_DIFFER.search(name) or not args:
         return name
     # Only the destination of a gather has outputs.
-    shapes = [f"{tuple(tensor.shape)} {tensor.dtype}" for tensor in _tensors(args[1 if name == "gather" else 0])]
+    shapes = [f"{tuple(tensor.shape)} {tensor.dtype}" for tensor in tensors_in(args[1 if name == "gather" else 0])]
     return f"{name} of {', '.join(dict.fromkeys(shapes))}".replace("torch.", "") if shapes else name
 
 
-def _tensors(argument: Any) -> Iterator[Tensor]:
+def tensors_in(argument: Any) -> Iterator[Tensor]:
     if isinstance(argument, Tensor):
         yield argument
     elif isinstance(argument, list):
         for each in argument:
-            yield from _tensors(each)
+            yield from tensors_in(each)

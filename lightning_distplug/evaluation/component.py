@@ -86,7 +86,7 @@ class Evaluation(Component):
         name = str(getattr(reduce_op, "name", reduce_op)).lower()
         if not (self._among_steps and isinstance(tensor, Tensor) and name in _REDUCTIONS):
             return proceed(tensor, group, reduce_op)
-        stacked = gather(tensor.unsqueeze(0), group=group or self.group)
+        stacked = gather(tensor.as_subclass(Tensor).unsqueeze(0), group=group or self.group)
         reduced = _REDUCTIONS[name](stacked, 0)  # type: ignore[operator]
         return tensor.copy_(reduced / len(stacked) if name in ("mean", "avg") else reduced)
 

@@ -6,12 +6,12 @@ Ours run among the ranks that make the call. torch's own need their whole group,
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from lightning_distplug.collectives.agreement import CollectiveError, require_same
 from lightning_distplug.collectives.attendance import taking_roll
 from lightning_distplug.collectives.group import Group, membership, name_ranks
-from lightning_distplug.compat.raw_calls import BATCH_OF_PAIRS, is_pairwise, watching_raw_calls
+from lightning_distplug.compat.raw_calls import BATCH_OF_PAIRS, describe, is_pairwise, watching_raw_calls
 from lightning_distplug.lockstep.sync_points import Position, SyncPoints
 
 _STOCK = "set `DistPlugStrategy(exact_eval=False)` to pad the data as stock DDP does"
@@ -56,12 +56,12 @@ class Calls:
             return [self._points.channel.ranks[self._points.channel.me]]
         return self._announce(group, None, moves_data)
 
-    def before_raw_call(self, group: Group, description: str) -> None:
+    def before_raw_call(self, group: Group, name: str, args: tuple[Any, ...]) -> None:
         points = self._points
-        is_for_pairs = description == BATCH_OF_PAIRS or is_pairwise(description)
+        is_for_pairs = name == BATCH_OF_PAIRS or is_pairwise(name)
         if is_for_pairs and (not points.among_steps or self._pairs_allowed_at == points.position):
             return
-        self._announce(group, description, description != "barrier")
+        self._announce(group, describe(name, args), name != "barrier")
         if is_for_pairs:
             self._pairs_allowed_at = points.position
 

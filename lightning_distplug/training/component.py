@@ -12,6 +12,7 @@ from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.group import Group, world_size
 from lightning_distplug.compat.metrics import exact_metrics
 from lightning_distplug.compat.monitors import common_monitors
+from lightning_distplug.compat.raw_calls import watching_raw_calls
 from lightning_distplug.compat.training_loops import loader_states, observing_fit, validation_is_unfinished
 from lightning_distplug.compat.training_results import training_results
 from lightning_distplug.compat.training_step import around_training_step
@@ -20,7 +21,7 @@ from lightning_distplug.lockstep.signals import Signals
 from lightning_distplug.training import checkpoint as checkpoints
 from lightning_distplug.training.exact import GlobalBatchFeed
 from lightning_distplug.training.run import Lockstep
-from lightning_distplug.training.step_calls import raw_calls_counted, uneven_all_gather
+from lightning_distplug.training.step_calls import uneven_all_gather
 
 Proceed = Callable[..., Any]
 
@@ -46,7 +47,7 @@ class Training(Component):
         enter(around_training_step(trainer, lambda *args, **kwargs: lockstep.steps(*args, **kwargs)))
         if trainer.world_size > 1:
             enter(exact_metrics())
-            enter(raw_calls_counted())
+            enter(watching_raw_calls())
             enter(common_monitors(trainer, lockstep.common_values))
 
     def _note_end(self) -> None:

@@ -98,8 +98,8 @@ def test_every_raw_call_is_seen_first_and_a_runs_store_is_shared():
         seen, one, rank = [], torch.ones(1), dist.get_rank()
 
         class Watcher:
-            def before_raw_call(self, group, description):
-                seen.append(description.strip("_").replace("_", "")[:5])
+            def before_raw_call(self, group, name, args):
+                seen.append(raw_calls.describe(name, args).strip("_").replace("_", "")[:5])
 
         with taking_roll(Watcher()), raw_calls.watching_raw_calls():
             dist.all_reduce(one)

@@ -51,10 +51,11 @@ class StagedHostPlane:
     def start(self, sends: Pairwise, receives: Pairwise) -> list[Wait]:
         distinct = {id(tensor): tensor for _, tensor in sends}
         staged = {key: tensor.to(self._device) for key, tensor in distinct.items()}
-        operations = [dist.P2POp(dist.isend, staged[id(tensor)], rank, self._group) for rank, tensor in sends]
+        pair = partial(unannounced, dist.P2POp)
+        operations = [pair(dist.isend, staged[id(tensor)], rank, self._group) for rank, tensor in sends]
         copies: list[Wait] = []
         for rank, target in receives:
             landing = torch.empty_like(target, device=self._device)
-            operations.append(dist.P2POp(dist.irecv, landing, rank, self._group))
+            operations.append(pair(dist.irecv, landing, rank, self._group))
             copies.append(partial(target.copy_, landing))
         return [*(work.wait for work in unannounced(dist.batch_isend_irecv, operations)), *copies]
