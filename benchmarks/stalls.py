@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 import lightning_distplug as dp
 from benchmarks.measure import Machine, median_times, ms, now, table, worst
 from lightning_distplug.compat.run_progress import BatchCount
-from lightning_distplug.stalls.exchange import Answer, Exchange
+from lightning_distplug.stalls.inquiry import Answer, Exchange
 from lightning_distplug.stalls.places import FETCHING, WAITING, Place
 from lightning_distplug.stalls.progress import Progress
 from lightning_distplug.stalls.report import job_report

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-lookup: Callable[[Any], Any] = os.environ._data.get  # type: ignore[attr-defined]
+lookup: Callable[[Any], Any] = os.environ._data.get  # type: ignore[attr-defined]  # noqa: SLF001
 
 
 def keys_of(*names: str) -> tuple[Any, ...]:

@@ -82,6 +82,9 @@ class GatherOutputs(pl.Callback):
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         self._collecting = []
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_until_teardown": ExitStack(), "_collecting": []}
+
     def on_sanity_check_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if stage_of(trainer) in self.stages:
             self._outputs = []

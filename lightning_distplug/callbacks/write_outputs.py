@@ -18,13 +18,13 @@ from lightning_distplug.compat.prediction import forget_seen_indices, keeps_pred
 from lightning_distplug.compat.run_end import until_run_ends
 from lightning_distplug.compat.trainer_state import active_loaders, group_of, run_store
 from lightning_distplug.lockstep.stand_in import is_stand_in
-from lightning_distplug.outputs.progress import JobProgress
+from lightning_distplug.outputs.progress_bar import JobProgress
 from lightning_distplug.outputs.sample_order import recorded, recorder_of
 from lightning_distplug.outputs.sources import Source, without_known
 from lightning_distplug.outputs.stages import read_stages, stage_of
 
 if TYPE_CHECKING:
-    from lightning_distplug.outputs.parquet.run import FolderRun
+    from lightning_distplug.outputs.parquet.writing import FolderRun
 
 _PARQUET_EXTRA = RequirementCache("pyarrow>=17")
 _NUMBERING = Patch(
@@ -71,7 +71,7 @@ class WriteOutputs(pl.Callback):
         self._forget_run()
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        from lightning_distplug.outputs.parquet.run import require_empty
+        from lightning_distplug.outputs.parquet.writing import require_empty
 
         require_namespace_of(trainer, self)
         if stage_of(trainer) not in self.stages:
@@ -105,7 +105,7 @@ class WriteOutputs(pl.Callback):
                 self._run.finish()
 
     def _claim(self, trainer: pl.Trainer, subfolder: str) -> "FolderRun":
-        from lightning_distplug.outputs.parquet.run import FolderRun
+        from lightning_distplug.outputs.parquet.writing import FolderRun
 
         # Validation that a resumed fit repeats has other weights than the first time.
         options = {"resume": self.resume, "replace": trainer.state.fn == "fit"}

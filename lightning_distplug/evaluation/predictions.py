@@ -62,7 +62,7 @@ class _LocalClasses:
     def unpack(self, node: Any) -> Any:
         if not isinstance(node, _Packed):
             return _mapped(self.unpack, node)
-        kind = self._own.get(node[:2]) or namedtuple(node.name, node.fields)  # a rank without steps has met none
+        kind: Any = self._own.get(node[:2]) or namedtuple(node.name, node.fields)  # a rank without steps has met none
         return kind._make(map(self.unpack, node.values))
 
 

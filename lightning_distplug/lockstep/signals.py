@@ -4,7 +4,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from lightning_distplug.compat.signals import deferred_signals, raise_sigterm, requeue
+from lightning_distplug.compat.signal_handlers import deferred_signals, raise_sigterm, requeue
 from lightning_distplug.component import Component
 
 TERMINATE, REQUEUE = 1, 2

@@ -12,7 +12,7 @@ from lightning_distplug.compat.run_end import until_run_ends
 from lightning_distplug.compat.run_progress import BatchCount, after_last_hook
 from lightning_distplug.compat.trainer_state import run_store
 from lightning_distplug.component import Component
-from lightning_distplug.stalls.exchange import Exchange
+from lightning_distplug.stalls.inquiry import Exchange
 from lightning_distplug.stalls.progress import Progress
 from lightning_distplug.stalls.watch import Watch
 

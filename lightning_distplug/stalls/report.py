@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from lightning_distplug.collectives.group import name_ranks
-from lightning_distplug.stalls.exchange import Answer
+from lightning_distplug.stalls.inquiry import Answer
 from lightning_distplug.stalls.places import FETCHING, RUNNING, WAITING, Place
 
 _MOST_GROUPS = 5

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from lightning_distplug.stalls.exchange import PATIENCE, STORE_ERRORS, Answer, Exchange, StoreClosing
+from lightning_distplug.stalls.inquiry import PATIENCE, STORE_ERRORS, Answer, Exchange, StoreClosing
 from lightning_distplug.stalls.places import Place
 from lightning_distplug.stalls.progress import Progress
 from lightning_distplug.stalls.report import job_report, own_report, show

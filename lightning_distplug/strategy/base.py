@@ -46,7 +46,7 @@ def _forwarded(name: str) -> Any:
     @functools.wraps(getattr(DDPStrategy, name))
     def method(strategy: "StrategyBase", *args: Any, **kwargs: Any) -> Any:
         proceed: Callable[..., Any] = getattr(super(StrategyBase, strategy), name)
-        for component in reversed(strategy._components):
+        for component in reversed(strategy.components):
             if (own := getattr(component, name, None)) is not None:
                 proceed = functools.partial(own, proceed)
         return proceed(*args, **kwargs)
@@ -111,7 +111,7 @@ class StrategyBase(_DDPStrategy):
         if exact_train and not uneven_train:
             raise ValueError("exact_train=True gives ranks uneven batches. Leave out uneven_train=False.")
         self._planner = Planner(optimizations, on_conflict, self)
-        self._components: list[Component] = []
+        self.components: list[Component] = []
         self._run = ExitStack()
         spec = None if devices is None else parse_devices(devices)
         self._device_spec = None if spec is None or spec.devices == "auto" else spec
@@ -140,7 +140,7 @@ class StrategyBase(_DDPStrategy):
         if fitting:
             return [*components, Optimizations(trainer, group, self._planner)]
         # The last fit's optimisations still have a part in a checkpoint.
-        return components + [each for each in self._components if isinstance(each, Optimizations)]
+        return components + [each for each in self.components if isinstance(each, Optimizations)]
 
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -148,8 +148,8 @@ class StrategyBase(_DDPStrategy):
         trainer = self.lightning_module.trainer
         self._run.close()
         self._run = until_run_ends(trainer)
-        self._components = self._components_for(trainer)
-        for component in self._components:
+        self.components = self._components_for(trainer)
+        for component in self.components:
             component.start(self._run)
 
     def teardown(self) -> None:
@@ -191,7 +191,7 @@ class StrategyBase(_DDPStrategy):
         super().set_world_ranks()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_components": [], "_run": ExitStack()}
+        return {**super().__getstate__(), "components": [], "_run": ExitStack()}
 
     def __repr__(self) -> str:
         # The other namespace's Trainer refuses this object with nothing but its repr.

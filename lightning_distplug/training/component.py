@@ -11,7 +11,7 @@ from lightning_distplug.collectives.agreement import share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.group import Group, world_size
 from lightning_distplug.compat.metrics import exact_metrics
-from lightning_distplug.compat.monitors import common_monitors
+from lightning_distplug.compat.monitor_hooks import common_monitors
 from lightning_distplug.compat.raw_calls import watching_raw_calls
 from lightning_distplug.compat.training_loops import loader_states, observing_fit, validation_is_unfinished
 from lightning_distplug.compat.training_results import training_results

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_distplug.compat import training_loops
-from lightning_distplug.compat.monitors import common_monitors
+from lightning_distplug.compat.monitor_hooks import common_monitors
 from lightning_distplug.compat.training_results import training_results
 from tests.ranks import QUIET
 from tests.training.support import ROWS, Model, Stream

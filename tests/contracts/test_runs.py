@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_distplug.collectives.attendance import taking_roll
-from lightning_distplug.compat import loaders, metrics, raw_calls, signals, trainer_state
+from lightning_distplug.compat import loaders, metrics, raw_calls, signal_handlers, trainer_state
 from lightning_distplug.compat.metric_updates import uncounted_updates
 from lightning_distplug.compat.run_end import until_run_ends
 from tests.evaluation.scoring import Scorer, loader, make_trainer
@@ -45,11 +45,11 @@ def test_a_deferred_signal_reaches_us_and_not_lightning():
         def on_validation_start(self):
             signal.raise_signal(signal.SIGTERM)
             assert not self.trainer.received_sigterm
-            signals.raise_sigterm(self.trainer)
+            signal_handlers.raise_sigterm(self.trainer)
 
     trainer = make_trainer()
     with (
-        signals.deferred_signals(trainer, lambda number: not taken.append(number), bool),
+        signal_handlers.deferred_signals(trainer, lambda number: not taken.append(number), bool),
         pytest.raises(SIGTERMException),
     ):
         trainer.validate(Signalled(), loader(4))

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import lightning_distplug as dp
 from lightning_distplug.collectives.group import name_ranks
-from lightning_distplug.stalls import exchange, watch
+from lightning_distplug.stalls import inquiry, watch
 from tests.commands import free_port
 from tests.ranks import QUIET, run_ranks
 
@@ -65,7 +65,7 @@ def stall(pattern, times=1):
 
 
 def wait_less_for_answers():
-    exchange.PATIENCE = watch.PATIENCE = 0.75
+    inquiry.PATIENCE = watch.PATIENCE = 0.75
 
 
 def seconds(report):

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from lightning_distplug.compat.patches import patched
-from lightning_distplug.stalls.exchange import Exchange
+from lightning_distplug.stalls.inquiry import Exchange
 from tests.stalls.stalling import STDERR, Model, make_trainer, reports, run_on_tcp, wait_until
 
 

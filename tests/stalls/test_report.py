@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from benchmarks.stalls import report_on_simulated_ranks
-from lightning_distplug.stalls.exchange import Answer, Exchange
+from lightning_distplug.stalls.inquiry import Answer, Exchange
 from lightning_distplug.stalls.places import FETCHING, RUNNING, WAITING, Place
 from lightning_distplug.stalls.report import job_report
 from tests.ranks import run_ranks

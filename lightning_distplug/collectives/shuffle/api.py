@@ -11,7 +11,7 @@ from lightning_distplug.collectives.agreement import preparing
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.group import Group
 from lightning_distplug.collectives.permutation import Permutation, derive_seed, draw_order, seed_chain
-from lightning_distplug.collectives.shuffle.exchange import Exchange
+from lightning_distplug.collectives.shuffle.permuting import Exchange
 from lightning_distplug.collectives.shuffle.samples import Samples
 from lightning_distplug.collectives.tracing import untraced
 

@@ -11,12 +11,14 @@ CONNECT_SECONDS = 30.0
 _SECONDS_PER_RANK = 0.25  # gloo connects every pair
 
 
-def connect_host_group(group: dist.ProcessGroup, timeout: timedelta) -> "dist.ProcessGroupGloo | None":
+def connect_host_group(
+    group: dist.ProcessGroup, store: dist.Store, timeout: timedelta
+) -> "dist.ProcessGroupGloo | None":
     """Return a gloo group of the same ranks, or `None` on all of them. They talk through the group's store alone."""
     rank, size = group.rank(), group.size()
     # A store can outlive its group, and then still holds the last one's keys.
-    generation = group.get_group_store().add(f"distplug/connections/{rank}", 1)
-    store = dist.PrefixStore(f"distplug/host/{generation}", group.get_group_store())
+    generation = store.add(f"distplug/connections/{rank}", 1)
+    store = dist.PrefixStore(f"distplug/host/{generation}", store)
 
     def connect(limit: timedelta, prefix: str = "lasting") -> "dist.ProcessGroupGloo":
         return dist.ProcessGroupGloo(dist.PrefixStore(prefix, store), rank, size, limit)

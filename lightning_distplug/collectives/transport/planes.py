@@ -12,7 +12,7 @@ from lightning_distplug.collectives.group import backend_device, membership
 from lightning_distplug.collectives.transport.device_plane import DevicePlane
 from lightning_distplug.collectives.transport.host_group import connect_host_group
 from lightning_distplug.collectives.transport.host_plane import HostPlane, StagedHostPlane
-from lightning_distplug.compat.process_groups import timeout_of
+from lightning_distplug.compat.process_groups import store_of, timeout_of
 
 
 @dataclass
@@ -46,7 +46,7 @@ def host_plane(group: dist.ProcessGroup, all_present: bool) -> HostPlane | Stage
     if all_present and not known.tried_host_group:
         known.tried_host_group = True
         timeout = timeout_of(group, backend_device(group).type)
-        if (gloo := connect_host_group(group, timeout)) is not None:
+        if (gloo := connect_host_group(group, store_of(group), timeout)) is not None:
             known.host = HostPlane(gloo, members.places, timeout)
     # Some of a group's ranks only ever talk in pairs, for which the default group's plane does as well.
     host = known.host or (None if all_present else _connections(dist.group.WORLD).host)  # type: ignore[arg-type]
