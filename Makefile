@@ -3,14 +3,23 @@ PYTHON ?= python3
 VENV ?= .venv
 GPUS ?= cuda
 
-.PHONY: demo test test-gpu coverage bench docs
+.PHONY: demo test test-slow test-frameworks test-gpu coverage bench docs
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed-demo
 	$(VENV)/bin/distplug demo
 
 test: $(VENV)/installed-test
-	$(VENV)/bin/python -m pytest --numprocesses 2
+	$(VENV)/bin/python -m pytest --numprocesses 2 -m "not slow"
+
+# Real launchers, pretrained models and compilers.
+test-slow: $(VENV)/installed-test
+	$(VENV)/bin/python -m pytest --numprocesses 2 -m slow
+
+# These pull in torchvision, which needs PyPI's build of torch.
+test-frameworks: $(VENV)/installed-test
+	$(VENV)/bin/python -m pip install --quiet darts litdata pytorch-forecasting
+	$(VENV)/bin/python -m pytest tests/libraries/test_frameworks.py
 
 # The figures go to build/gpu. GPUS=cuda:0-3 chooses the cards for the benchmarks.
 test-gpu: $(VENV)/installed-test

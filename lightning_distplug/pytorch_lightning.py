@@ -22,20 +22,14 @@ class DistPlugTrainer(TrainerBase, pl.Trainer):  # type: ignore[no-redef, misc]
     __doc__ = TrainerBase.__doc__
 
 
-class BatchShuffle(dp.BatchShuffle, pl.Callback):  # type: ignore[no-redef, misc]
-    __doc__ = dp.BatchShuffle.__doc__
+def _rebased(callback: type) -> type:
+    """Return the same methods on this namespace's `Callback`. A subclass would make yaml's short names ambiguous."""
+    return type(callback.__name__, (pl.Callback,), {**vars(callback), "__module__": __name__})
 
 
-class GatherOutputs(dp.GatherOutputs, pl.Callback):  # type: ignore[no-redef, misc]
-    __doc__ = dp.GatherOutputs.__doc__
-
-
-class RankLogging(dp.RankLogging, pl.Callback):  # type: ignore[no-redef, misc]
-    __doc__ = dp.RankLogging.__doc__
-
-
-class WriteOutputs(dp.WriteOutputs, pl.Callback):  # type: ignore[no-redef, misc]
-    __doc__ = dp.WriteOutputs.__doc__
-
+BatchShuffle = _rebased(dp.BatchShuffle)  # type: ignore[misc, assignment]
+GatherOutputs = _rebased(dp.GatherOutputs)  # type: ignore[misc, assignment]
+RankLogging = _rebased(dp.RankLogging)  # type: ignore[misc, assignment]
+WriteOutputs = _rebased(dp.WriteOutputs)  # type: ignore[misc, assignment]
 
 DistPlugStrategy.register_strategies(StrategyRegistry)

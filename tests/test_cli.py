@@ -121,8 +121,8 @@ def test_flags_add_options_to_a_named_strategy_and_to_a_callback():
 
 @pytest.mark.parametrize("cli", [DistPlugCLI, LightningCLI])
 def test_yaml_and_python_give_the_same_plan(cli):
-    expected = DistPlugStrategy(optimizations=["sharding", "lars", "lamb"], on_conflict="drop").plan
-    options = "{optimizations: [sharding, lars, lamb], on_conflict: drop}"
+    expected = DistPlugStrategy(optimizations=["sharding", "lars", "dgc"], on_conflict="drop").plan
+    options = "{optimizations: [sharding, lars, dgc], on_conflict: drop}"
     plan = build(f"{{strategy: {{class_path: DistPlugStrategy, init_args: {options}}}}}", cli=cli).strategy.plan
     assert (plan.applied, plan.dropped) == (expected.applied, expected.dropped)
     assert len(plan.applied) == 2

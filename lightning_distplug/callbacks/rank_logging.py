@@ -13,6 +13,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.multiprocessing import ProcessRaisedException
 
 from lightning_distplug.collectives.group import name_ranks
+from lightning_distplug.compat.namespaces import is_ours
 from lightning_distplug.compat.run_end import until_run_ends
 from lightning_distplug.compat.trainer_state import runs_in_child
 from lightning_distplug.rank_logging.choice import parse_level, parse_ranks
@@ -63,7 +64,7 @@ class RankLogging(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._undo.close()
-        if sum(isinstance(each, RankLogging) for each in trainer.callbacks) > 1:  # type: ignore[attr-defined]
+        if sum(is_ours(each, "RankLogging") for each in trainer.callbacks) > 1:  # type: ignore[attr-defined]
             raise ValueError("RankLogging is among the callbacks twice. Keep one: its `ranks` takes a list.")
         chosen = self._chosen_ranks(trainer)
         rank = trainer.global_rank

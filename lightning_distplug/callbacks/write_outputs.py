@@ -11,8 +11,7 @@ import lightning.pytorch as pl
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning_utilities.core.imports import RequirementCache
 
-from lightning_distplug.callbacks.gather_outputs import GatherOutputs
-from lightning_distplug.compat.namespaces import require_namespace_of
+from lightning_distplug.compat.namespaces import is_ours, require_namespace_of
 from lightning_distplug.compat.patches import Patch
 from lightning_distplug.compat.prediction import forget_seen_indices, keeps_predictions, seen_index_keeper
 from lightning_distplug.compat.run_end import until_run_ends
@@ -183,6 +182,9 @@ class WriteOutputs(pl.Callback):
             self._progress.close()
         self._forget_run()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_until_teardown": ExitStack(), "_run": None, "_progress": None, "_index_keepers": []}
+
     def _forget_run(self) -> None:
         self._run, self._progress, self._index_keepers, self._replaces_bar = None, None, [], False
 
@@ -204,7 +206,7 @@ def read_outputs(folder: str | os.PathLike) -> list[Any]:
 
 
 def _needs_all_steps(callback: object, own: WriteOutputs) -> bool:
-    takes_outputs = isinstance(callback, (GatherOutputs, WriteOutputs)) and "predict" in callback.stages
+    takes_outputs = is_ours(callback, "GatherOutputs", "WriteOutputs") and "predict" in callback.stages
     return takes_outputs and callback is not own
 
 

@@ -27,6 +27,12 @@ def is_lightning(instance: object, class_name: str) -> bool:
     )
 
 
+def is_ours(callback: object, *class_names: str) -> bool:
+    """`isinstance` for callbacks of ours, in either namespace."""
+    classes = type(callback).__mro__
+    return any(cls.__name__ in class_names and cls.__module__.startswith("lightning_distplug.") for cls in classes)
+
+
 def import_advice(ours: object) -> str:
     """Say which Trainer an object of ours is for, and what to import for the other."""
     own = namespaces_of(ours)[-1]

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from types import ModuleType
 from typing import Any
+
+from lightning_distplug.compat.namespaces import namespaces_of
 
 Wrapper = Callable[[Any], Any]  # from what is there to what takes its place
 
@@ -81,7 +82,7 @@ class _Attribute:
 
 def _keep_picklable(owner: Any) -> None:
     """A spawned loader worker may get a pickle of the Trainer, through a bound `collate_fn`. It gets it unpatched."""
-    if not isinstance(owner, type | ModuleType):
+    if namespaces_of(owner):  # a scheduler, say, would take the attribute into its `state_dict`
         vars(owner).pop("__reduce_ex__", None)
         if any(each._owner is owner for each in _PATCHED.values()):
             vars(owner)["__reduce_ex__"] = partial(_unpatched, owner)

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_distplug.compat.loops import ObservedLoop, StartOver
+from lightning_distplug.compat.namespaces import is_ours
 from lightning_distplug.evaluation.warn_once import WarnOnce
 from lightning_distplug.lockstep.snapshot import Snapshot
 from lightning_distplug.lockstep.sync_points import Note, Phase
 
+_TAKE_OUTPUTS = "GatherOutputs", "WriteOutputs"
 _STEP_HOOKS = "{}_step", "on_{}_batch_start", "on_{}_batch_end"
 
 
@@ -41,7 +43,7 @@ class LayoutChoice:
             return
         self.layout = "global"
         # Our own callbacks have passed the step's outputs on by the time that a later one's batch-end hook talks.
-        keeps_outputs = any(map(_takes_outputs, trainer.callbacks))  # type: ignore[attr-defined]
+        keeps_outputs = any(is_ours(each, *_TAKE_OUTPUTS) for each in trainer.callbacks)  # type: ignore[attr-defined]
         latest = Phase.STEP if keeps_outputs else Phase.BATCH_END
         if self._before_steps is None or not all(_is_at_the_start(note, latest) for note in notes):
             if not trainer.sanity_checking:
@@ -64,18 +66,10 @@ def user_state(loop: ObservedLoop) -> Snapshot:
     trainer = loop.trainer
     module, callbacks = trainer.lightning_module, trainer.callbacks  # type: ignore[attr-defined]
     stage = "predict" if trainer.predicting else "test" if trainer.testing else "validation"
-    owners = [module, *(each for each in callbacks if not _is_ours(each))]
+    owners = [module, *(each for each in callbacks if not is_ours(each, *_TAKE_OUTPUTS))]
     return Snapshot(owners, [getattr(owner, hook.format(stage), None) for owner in owners for hook in _STEP_HOOKS])
 
 
 def _is_at_the_start(note: Note, latest: Phase) -> bool:
     here = note.position
     return note.steps == 0 or (note.steps == 1 and here.loader == 0 and not here.exhausted and here.phase <= latest)
-
-
-def _is_ours(callback: object) -> bool:
-    return any(cls.__module__.startswith("lightning_distplug.") for cls in type(callback).__mro__)
-
-
-def _takes_outputs(callback: object) -> bool:
-    return _is_ours(callback) and hasattr(callback, "stages")

@@ -115,4 +115,6 @@ def test_neither_loguru_nor_rich_is_needed():
         trainer.fit(Acts(lambda rank: (log.info("step"), during.extend(patched()))))
         return stream.getvalue(), sorted(during)
 
-    assert run_ranks(2, fit) == [(f"[rank {n}] step\n", ["callHandlers", "showwarning"]) for n in (0, 1)]
+    assert run_ranks(2, fit) == [
+        (f"[rank {n}] step\n", ["__class__", "callHandlers", "showwarning", "stacks"]) for n in (0, 1)
+    ]

@@ -67,7 +67,7 @@ def test_a_validation_step_makes_the_host_wait_no_more_than_under_stock(hardware
 
     class Reading(Probe):
         def validation_step(self, batch):
-            batch["score"].sum().item()
+            self.log("loss", batch["score"].sum().item())
 
     def waits(module, strategy):
         model = module()

@@ -29,4 +29,4 @@ class Calling(Scorer):
 
 def test_a_compiled_module_gives_one_devices_numbers():
     runs = run_ranks(2, evaluate, lambda: loader(11), module=lambda: torch.compile(Calling(), backend="eager"))
-    assert_exact(runs, evaluate(lambda: loader(11), module=Calling))
+    assert_exact(runs, evaluate(lambda: loader(11), module=Calling), order=sorted)

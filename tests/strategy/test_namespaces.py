@@ -81,6 +81,6 @@ def test_an_object_from_the_wrong_namespace_names_the_right_import(pl, dp, advic
         pl.Trainer(accelerator="cpu", strategy=dp.DistPlugStrategy(), **QUIET)
     with pytest.raises(ValueError, match=advice):
         (OLD if dp is NEW[1] else NEW)[1].DistPlugTrainer(devices="cpu", strategy=dp.DistPlugStrategy(), **QUIET)
-    for callback in (dp.GatherOutputs(), dp.BatchShuffle("net")) if pl is OLD[0] else ():
+    for callback in (dp.GatherOutputs(), dp.BatchShuffle("net")):
         with pytest.raises(TypeError, match=advice):
             pl.Trainer(accelerator="cpu", callbacks=[callback], **QUIET).validate(module_for(pl), loader(4))

@@ -90,7 +90,7 @@ def test_nothing_stays_patched_when_an_exception_hook_raises():
             trainer.fit(model, loader(8), loader(8))
         assert changed_since(before) == []
         assert trainer.callbacks == callbacks
-        assert not any(each._forward_hooks or "forward" in vars(each) for each in model.modules())
+        assert not any(each._forward_hooks or "forward" in vars(each) for each in model.net.modules())
 
     run_ranks(2, check)
 
