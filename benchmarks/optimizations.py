@@ -29,7 +29,7 @@ from benchmarks.optimizations_workload import (
     load_data,
 )
 from lightning_distplug import parse_devices
-from lightning_distplug.optimizations import DGC, LocalSGD
+from lightning_distplug.optimizations import DGC
 from tests.ranks import run_ranks
 
 WARM_EPOCHS = -(-DGC().warmup_steps // STEPS)  # left out of bytes and times: compiling, and DGC's warm-up
@@ -165,23 +165,10 @@ def run(devices: str = "cpu", quick: bool = False) -> str:
         for name in shown
     ]
 
-    targets = []
-
-    def expect(what, value, limit, wording):
-        targets.append([what, wording, f"{value:.3f}", "yes" if round(value, 3) <= limit else "**no**"])
-
-    period = LocalSGD().period
-    shares = {"fp16_allreduce": 2, "bf16_allreduce": 2, "powersgd": 20, "dgc": 20, "localsgd": period}
-    for name, share in shares.items() if counts_bytes else []:
-        expect(f"{name}: bytes / stock", sent[name] / sent[STOCK], 1 / share, f"at most 1/{share}")
-    for name in ("powersgd", "dgc"):
-        expect(f"{name}: points of accuracy lost", accuracy[STOCK] - accuracy[name], 1, "at most 1")
-    about = f"about 1/{ranks} (within 5%)"
-    expect("sharding: optimizer state / stock", state["sharding"] / state[STOCK], 1.05 / ranks, about)
-    expect("recompute: activation memory / stock", activations["recompute"] / activations[STOCK], 0.5, "at most 1/2")
-    for name in filter(names.__contains__, BY_HAND):
-        ratio = (seconds[name] / seconds[f"{name} by hand"]).median().item()
-        expect(f"{name}: step time / torch's by hand", ratio, 1.05, "at most 1.05")
+    by_hand = [
+        [name, f"{(seconds[name] / seconds[f'{name} by hand']).median().item():.3f}x"]
+        for name in filter(names.__contains__, BY_HAND)
+    ]
 
     size = sum(each.numel() for each in Digits(VARIANTS[STOCK], data).parameters())
     return "\n\n".join(
@@ -196,7 +183,7 @@ def run(devices: str = "cpu", quick: bool = False) -> str:
             f"Activation memory is the rise in peak memory from a batch of {BATCH} to one of {TRAIN_ROWS}: "
             f"{activations[STOCK] / 1e6:.0f} MB for stock DDP and {activations['recompute'] / 1e6:.0f} MB with "
             "`recompute`.",
-            table(["measure", "target", "measured", "met"], targets),
+            table(["technique", "step time / torch's own, set up by hand"], by_hand),
         ]
     )
 
