@@ -65,11 +65,12 @@ def fit(machine: Machine, strategy: Any, loader: DataLoader, epochs: int = 1, **
 
 
 def step_times(device: torch.device, machine: Machine, side: int, rounds: int) -> dict[str, float]:
-    """Return the median time from one step's start to the next. The contenders take turns, an epoch each."""
+    """Return the median time from one step's start to the next. The contenders take turns, a short epoch each."""
     ranks = dist.get_world_size()
-    data = images(12 * BATCH * ranks, side)
+    data = images(7 * BATCH * ranks, side)
     contenders = {
         "stock": lambda: fit(machine, "ddp", DataLoader(data, BATCH, shuffle=True)),
+        "stock again": lambda: fit(machine, "ddp", DataLoader(data, BATCH, shuffle=True)),
         "uneven": lambda: fit(machine, "distplug", DataLoader(data, BATCH, shuffle=True)),
         "exact": lambda: fit(machine, dp.DistPlugStrategy(exact_train=True), DataLoader(data, BATCH * ranks, True)),
     }
@@ -85,10 +86,10 @@ def even_cost(machine: Machine, quick: bool) -> str:
     rows = []
     for ranks in machine.rank_counts([2]):
         for model, side in SIDES.items():
-            times = worst(machine.run(ranks, step_times, machine, side, 1 if quick else 15))
-            ours = [f"{ms(times[name])} ({times[name] / times['stock']:.3f}x)" for name in ("uneven", "exact")]
-            rows.append([f"{model}, {side}x{side} images", ranks, ms(times["stock"]), *ours])
-    return table(["convolutional net", "ranks", "stock, ms", "ours, ms", "ours with `exact_train`, ms"], rows)
+            times = worst(machine.run(ranks, step_times, machine, side, 1 if quick else 60))
+            ratios = [f"{times[name] / times['stock']:.3f}x" for name in ("uneven", "exact", "stock again")]
+            rows.append([f"{model}, {side}x{side} images", ranks, ms(times["stock"]), *ratios])
+    return table(["convolutional net", "ranks", "stock, ms", "ours", "`exact_train`", "stock again (the noise)"], rows)
 
 
 def own_share(rank: int, steps: list[int]) -> DataLoader:
@@ -150,8 +151,8 @@ def uneven_cost(machine: Machine, quick: bool) -> str:
 
 def run(devices: str, quick: bool) -> str:
     machine = Machine(devices)
-    return f"""One training step on even data, with {BATCH} samples on each rank. What we add is fixed: three short
-messages between the hosts.
+    return f"""One training step on even data, with {BATCH} samples on each rank. What we add is fixed: two short
+messages between the hosts, and a third if a hook of yours runs after `training_step`.
 
 {even_cost(machine, quick)}
 

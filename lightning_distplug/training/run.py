@@ -29,6 +29,7 @@ from lightning_distplug.lockstep.stand_in import standing_in
 from lightning_distplug.sharding.streams import sample_count
 from lightning_distplug.training.exact import GlobalBatchFeed, warn_about_layers
 from lightning_distplug.training.feed import Lineup, Offer, line_up
+from lightning_distplug.training.late_hooks import has_late_hooks
 from lightning_distplug.training.logged import EpochValues, StepValues
 from lightning_distplug.training.monitors import first_ranks_values
 from lightning_distplug.training.steps import AutomaticSteps, ManualSteps, Steps
@@ -77,7 +78,7 @@ class Lockstep:
     ) -> None:
         self._trainer, self._group, self._signals, self._results, self._feed = trainer, group, signals, results, feed
         self._step_values, self._epoch_values = StepValues(trainer, results), EpochValues(trainer, group, results)
-        options = trainer, group, feed is not None, self._step_values
+        options = trainer, group, feed is not None, self._step_values, self._agree_after_training_step
         self._automatic, self._manual = AutomaticSteps(*options), ManualSteps(*options)
         self.should_stop = self.validation_is_due = False
         self.uneven_step = False  # whether a step is running whose batches differ in size, or have a stand-in
@@ -87,6 +88,7 @@ class Lockstep:
         self._in_step, self._in_epoch = ExitStack(), ExitStack()
         self._own_fetcher: Any = None  # of a step that takes `dataloader_iter`
         self.has_stateful_loaders = self._has_start_hook = self._at_epoch_end = False
+        self._has_late_hooks = self._agrees_at_end_of_step = True
         self._stand_ins = self._skips = 0
 
     @property
@@ -119,6 +121,10 @@ class Lockstep:
         if self.should_stop:
             trainer.should_stop = True
         return list(values)
+
+    def _agree_after_training_step(self, place: str, value: Any) -> list[Any]:
+        self._agrees_at_end_of_step = self._has_late_hooks or self._own_fetcher is not None
+        return self.agree(place, value)
 
     def _act_on_signals(self) -> None:
         if agreed := self._agreed_signals:
@@ -155,7 +161,7 @@ class Lockstep:
     def starting_epoch(self) -> Iterator[bool]:
         feed, trainer = self._feed, self._trainer
         self._stand_ins = self._skips = self._epoch_values.share_of_data = 0
-        self.agree("the start of an epoch")
+        self._has_late_hooks = any(self.agree("the start of an epoch", has_late_hooks(trainer)))
         self.validation_is_due = False
         if feed is not None and trainer.world_size > 1:
             warn_about_layers(trainer.lightning_module)
@@ -202,6 +208,7 @@ class Lockstep:
     def _start_step(self, lineup: Lineup) -> None:
         samples = lineup.samples[self._trainer.global_rank]
         self.steps.lineup, self.steps.skipped, self.uneven_step = lineup, False, not lineup.is_even
+        self._agrees_at_end_of_step = True
         self._results.start_step(is_real=samples > 0)
         self._epoch_values.share_of_data += bool(samples) if self._feed is None else samples
         if not samples and lineup.real_ranks:
@@ -221,6 +228,8 @@ class Lockstep:
 
     def _end_step(self) -> None:
         self._skips += self.steps.skipped and self._trainer.global_rank in self.steps.lineup.real_ranks
+        if not self._agrees_at_end_of_step:
+            return
         is_last = self._own_fetcher is not None and self._own_fetcher.done
         own = self._step_values.announce(self.steps.logged_weight), is_last
         logged, lasts = zip(*self.agree("the end of a training step", own), strict=True)

@@ -24,7 +24,9 @@ from lightning_distplug.training.step_calls import StepCalls
 from lightning_distplug.training.weights import Accumulation, items_in, share_of_step
 
 Step = Callable[[Any], Any]  # from a batch to what `training_step` returns
+Agree = Callable[[str, Any], list[Any]]  # from a place and this rank's value to each rank's
 
+_END = "the end of training_step"
 _SKIP_ADVICE = "Skip before a step's first collective or after its last, or multiply the loss by 0."
 
 
@@ -40,8 +42,9 @@ class _Outcome(NamedTuple):
 class Steps:
     """What both kinds of optimisation share."""
 
-    def __init__(self, trainer: pl.Trainer, group: Group, exact: bool, values: StepValues) -> None:
+    def __init__(self, trainer: pl.Trainer, group: Group, exact: bool, values: StepValues, agree: Agree) -> None:
         self._trainer, self._group, self._exact, self._values = trainer, group, exact, values
+        self._agree = agree
         self._rank = trainer.global_rank
         self.lineup = Lineup([1] * trainer.world_size, False)
         self.skipped = False  # the last step, on this rank
@@ -97,8 +100,8 @@ class Steps:
 class AutomaticSteps(Steps):
     """The ranks agree between the forward pass and the backward pass."""
 
-    def __init__(self, trainer: pl.Trainer, group: Group, exact: bool, values: StepValues) -> None:
-        super().__init__(trainer, group, exact, values)
+    def __init__(self, trainer: pl.Trainer, group: Group, exact: bool, values: StepValues, agree: Agree) -> None:
+        super().__init__(trainer, group, exact, values, agree)
         self._accumulation = Accumulation()
         self._share = 0.0
         self._fewest_calls = math.inf  # in a step that returned a loss
@@ -114,11 +117,12 @@ class AutomaticSteps(Steps):
         elif trainer.world_size > 1:
             output = self._catch_up(step)
 
-        channel, call = Channel(self._group), "the end of training_step"
-        with preparing(channel, call):
-            items = items_in(output) if self._exact else None
+        items = None
+        if self._exact:
+            with preparing(Channel(self._group), _END):
+                items = items_in(output)
         own = not self.skipped, items, self._calls.count, self._values.announce(self.logged_weight)
-        outcomes = [_Outcome(*each) for each in share(channel, call, own)]
+        outcomes = [_Outcome(*each) for each in self._agree(_END, own)]
         self._values.merge([each.logged for each in outcomes])
         weights = self._weights([each.has_loss for each in outcomes])
         if self._exact:
@@ -205,7 +209,7 @@ class ManualSteps(Steps):
         self._share = share_of_step(self._weights([True] * len(self.lineup.samples)), self._rank)
         try:
             output = self._attempt(step, batch)
-            if not self._agreed and self._agree(at_backward=False):
+            if not self._agreed and self._meet(at_backward=False):
                 self.skipped = True
                 with self._uncounted():
                     self._attempt(step, self._batch)
@@ -216,17 +220,16 @@ class ManualSteps(Steps):
                 "exact_train weighs ranks by their samples: `num_items` comes too late for manual optimisation. Scale "
                 "the loss by this rank's share of the items yourself."
             )
-        announced = share(Channel(self._group), "the end of training_step", self._values.announce(self.logged_weight))
-        self._values.merge(announced)
+        self._values.merge(self._agree(_END, self._values.announce(self.logged_weight)))
         return output
 
     def before_backward(self, loss: Tensor) -> Tensor:
         if not self._agreed and getattr(self._trainer.strategy.model, "require_backward_grad_sync", False):
-            self._agree(at_backward=True)
+            self._meet(at_backward=True)
         self._backward_passes += 1
         return self._scaled(loss, self._share)
 
-    def _agree(self, at_backward: bool) -> bool:
+    def _meet(self, at_backward: bool) -> bool:
         """Return whether this rank has left the step before a backward pass that others make."""
         self._agreed = True
         own = at_backward, bool(self._backward_passes or self._calls.count)

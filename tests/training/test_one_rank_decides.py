@@ -4,6 +4,7 @@ import os
 import signal
 import time
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchmetrics import CatMetric, MeanMetric
 
 import lightning_distplug as dp
+from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.training.checkpoint import KEY
 from tests.ranks import RankFailure, run_ranks
 from tests.training.support import (
@@ -53,6 +55,11 @@ def test_all_ranks_stop_when_one_does():
         def on_train_batch_start(self, batch, batch_idx):
             return -1 if batch_idx == 2 and self.global_rank == 1 else None
 
+    class StopsInStep(Model):
+        def training_step(self, batch):
+            self.trainer.should_stop = self.global_step == 1 and self.global_rank == 1
+            return super().training_step(batch)
+
     def steps(model, *callbacks):
         trainer = make_trainer(callbacks=list(callbacks), **OWN_DATA)
         trainer.fit(model, own_loader([16, 16]), DataLoader(ROWS[:4]))
@@ -62,6 +69,9 @@ def test_all_ranks_stop_when_one_does():
         ("on_fit_start", 0): 0,
         ("on_train_start", 0): 0,
         ("on_train_batch_start", 1): 2,
+        ("on_before_zero_grad", 1): 2,
+        ("on_after_backward", 1): 2,
+        ("on_before_optimizer_step", 2): 3,
         ("on_train_batch_end", 3): 3,
         ("on_validation_end", 0): 4,
         ("on_train_epoch_end", 0): 4,
@@ -71,6 +81,25 @@ def test_all_ranks_stop_when_one_does():
     def check():
         assert {(hook, at): steps(Model(), on_rank_1(hook, stop, at)) for hook, at in expected} == expected
         assert steps(EndsEpoch()) == 4
+        assert steps(StopsInStep()) == 2
+
+    run_ranks(2, check)
+
+
+def test_ranks_meet_at_a_steps_end_only_if_one_has_a_hook_there():
+    def messages_in_a_step(*callbacks):
+        counts = []
+        for rows in (16, 20):
+            with mock.patch.object(Channel, "swap", autospec=True, side_effect=Channel.swap) as swap:
+                trainer = make_trainer(callbacks=list(callbacks), enable_progress_bar=True, **OWN_DATA)
+                trainer.fit(Model(), own_loader([rows, rows]))
+            counts.append(swap.call_count)
+        return (counts[1] - counts[0]) / trainer.max_epochs
+
+    def check():
+        assert messages_in_a_step(ModelCheckpoint(), EarlyStopping("val", strict=False), dp.RankLogging()) == 2
+        hook = LambdaCallback(on_train_batch_end=(lambda *_: None) if dist.get_rank() else None)
+        assert messages_in_a_step(hook) == 3
 
     run_ranks(2, check)
 
