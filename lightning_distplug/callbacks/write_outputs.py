@@ -205,7 +205,7 @@ def read_outputs(folder: str | os.PathLike) -> list[Any]:
     return read_folder(Folder(_read_folder_name(folder)))
 
 
-def _needs_all_steps(callback: object, own: WriteOutputs) -> bool:
+def _needs_all_steps(callback: Any, own: WriteOutputs) -> bool:
     takes_outputs = is_ours(callback, "GatherOutputs", "WriteOutputs") and "predict" in callback.stages
     return takes_outputs and callback is not own
 
