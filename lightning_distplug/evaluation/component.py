@@ -23,7 +23,7 @@ from lightning_distplug.compat.namespaces import from_lightning
 from lightning_distplug.compat.patches import Patch
 from lightning_distplug.compat.trainer_state import convert_to_tensors, in_training_batch
 from lightning_distplug.component import Component
-from lightning_distplug.evaluation.all_gather import all_gather
+from lightning_distplug.evaluation.all_gather import all_gather, all_gather_in_step
 from lightning_distplug.evaluation.run import ExactEvaluation, Options
 from lightning_distplug.lockstep.calls import Calls
 from lightning_distplug.lockstep.signals import Signals
@@ -78,7 +78,10 @@ class Evaluation(Component):
             return proceed(tensor, group, sync_grads)
         if is_stand_in(self.trainer):  # the step may index the result by its rank
             return apply_to_collection(tensor, Tensor, lambda each: each.expand(world_size(group), *each.shape).clone())
-        return all_gather(Channel.open(group or self.group), tensor, self.trainer.strategy.root_device, sync_grads)
+        group, device = group or self.group, self.trainer.strategy.root_device
+        if self._among_steps and isinstance(calls := ROLL_CALL.get(), Calls):
+            return all_gather_in_step(calls, group, tensor, device, sync_grads)
+        return all_gather(Channel.open(group), tensor, device, sync_grads)
 
     def reduce(
         self, proceed: Proceed, tensor: Tensor, group: Any = None, reduce_op: ReduceOp | str | None = "mean"

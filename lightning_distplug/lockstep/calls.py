@@ -56,6 +56,10 @@ class Calls:
             return [self._points.channel.ranks[self._points.channel.me]]
         return self._announce(group, None, moves_data)
 
+    def enclosing(self, group: Group, enclosure: Any) -> dict[int, Any]:
+        """The same in a step that counts. Return what each of those ranks enclosed, if anything."""
+        return {rank: self._points.notes[rank].enclosure for rank in self._announce(group, None, True, enclosure)}
+
     def before_raw_call(self, group: Group, name: str, args: tuple[Any, ...]) -> None:
         points = self._points
         is_for_pairs = name == BATCH_OF_PAIRS or is_pairwise(name)
@@ -65,13 +69,13 @@ class Calls:
         if is_for_pairs:
             self._pairs_allowed_at = points.position
 
-    def _announce(self, group: Group, raw: str | None, moves_data: bool) -> list[int]:
+    def _announce(self, group: Group, raw: str | None, moves_data: bool, enclosure: Any = None) -> list[int]:
         points, members = self._points, membership(group).ranks
         everyone = len(members) == points.channel.size
         if not everyone and not points.among_steps:
             return members  # the other ranks may be waiting for this subgroup
         call = _Call(None if everyone else tuple(members), raw, points.among_steps, moves_data)
-        return [rank for rank, theirs in points.sync("call", call).items() if theirs == call]
+        return [rank for rank, theirs in points.sync("call", call, enclosure=enclosure).items() if theirs == call]
 
     def _check(self, present: Mapping[int, _Call]) -> Callable[[], None] | None:
         notes, first = self._points.notes, min(present)

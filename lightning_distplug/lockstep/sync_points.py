@@ -49,6 +49,7 @@ class Note(NamedTuple):
     content: Any
     steps: int  # that the rank has started in this run
     signals: int
+    enclosure: Any  # data for the call itself, which may save it a round
 
 
 # Gets the content of the ranks at the earliest position. If it returns a detour, all ranks take that and post again.
@@ -83,11 +84,13 @@ class SyncPoints:
         """Each rank's step count, as of the last round."""
         return [note.steps for note in self.notes] or [0] * self.channel.size
 
-    def sync(self, topic: str, content: Any = None, position: Position | None = None) -> dict[int, Any]:
+    def sync(
+        self, topic: str, content: Any = None, position: Position | None = None, enclosure: Any = None
+    ) -> dict[int, Any]:
         """Return the content of each rank that is at the same position."""
         channel, position = self.channel, position or self.position
         while True:
-            mine = pickle.dumps(Note(position, topic, content, self.own_steps, self._signals.pending))
+            mine = pickle.dumps(Note(position, topic, content, self.own_steps, self._signals.pending, enclosure))
             notes = self.notes = [pickle.loads(note) for note in channel.swap([mine] * channel.size)]
             earliest = min(note[:2] for note in notes)
             present = {rank: note.content for rank, note in enumerate(notes) if note[:2] == earliest}

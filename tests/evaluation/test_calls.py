@@ -1,6 +1,7 @@
 """Collectives in users' steps and hooks work, or raise on every rank."""
 
 import warnings
+from unittest import mock
 
 import lightning.pytorch as pl
 import pytest
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import lightning_distplug as dp
+from lightning_distplug.collectives.channel import Channel
 from tests.evaluation.scoring import Scorer, Stream, compare, evaluate, loader, make_trainer
 from tests.ranks import run_ranks
 
@@ -177,3 +179,51 @@ def test_computing_a_metric_on_one_rank_raises_on_every_rank():
             evaluate(lambda: loader(8), module=OneRank)
 
     run_ranks(2, check)
+
+
+def make_parts(rank):
+    whole = torch.arange(40_000.0).view(200, 200) + rank
+    return {
+        "scalar": whole[0, 0],
+        "strided": whole[:3, ::50].T,
+        "bfloat16": whole[0, :5].bfloat16(),
+        "bool": whole[0, :5] % 2 == 0,
+        "conjugate": (whole[0, :2] * 1j).conj(),
+        "parameter": torch.nn.Parameter(whole[0, :2]),
+        "no rows": whole[:0],
+        "large": whole,
+    }
+
+
+def test_all_gather_in_a_step_stacks_any_tensor_and_takes_one_round_for_a_small_one():
+    def gathered(module, _):
+        results = {}
+        for name, part in make_parts(module.global_rank).items():
+            with mock.patch.object(Channel, "swap", autospec=True, side_effect=Channel.swap) as swap:
+                results[name] = module.all_gather(part), swap.call_count
+        return results
+
+    for (results,) in run_ranks(3, in_steps, gathered, loader(6, 2)):
+        for name, (result, rounds) in results.items():
+            expected = torch.stack([make_parts(rank)[name] for rank in range(3)]).detach()
+            assert (type(result), result.dtype, result.requires_grad) == (torch.Tensor, expected.dtype, False)
+            assert torch.equal(result, expected)
+            assert rounds == (2 if name in ("no rows", "large") else 1)
+
+
+@pytest.mark.parametrize(
+    ("on_rank_1", "message"),
+    [
+        (lambda module: module.all_gather(torch.ones(2, dtype=torch.int32)), "float32 on rank 0 but int32 on rank 1"),
+        (lambda module: module.all_gather(torch.ones(2).to_sparse()), "on rank 1, data is a sparse"),
+        (lambda module: module.all_gather({"a": torch.ones(2)}), "missing on rank 1"),
+        (lambda module: dp.gather(torch.ones(2)), "all_gather on rank 0 but gather on rank 1"),
+    ],
+)
+def test_all_gather_in_a_step_raises_on_every_rank_if_they_disagree(on_rank_1, message):
+    def disagree(module, _):
+        with pytest.raises(dp.CollectiveError, match=message):
+            on_rank_1(module) if module.global_rank else module.all_gather(torch.ones(2))
+        return module.all_gather(torch.tensor(module.global_rank)).tolist()
+
+    assert run_ranks(2, in_steps, disagree, loader(4, 2)) == [[[0, 1]]] * 2
