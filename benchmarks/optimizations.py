@@ -166,7 +166,7 @@ def run(devices: str = "cpu", quick: bool = False) -> str:
     ]
 
     by_hand = [
-        [name, f"{(seconds[name] / seconds[f'{name} by hand']).median().item():.3f}x"]
+        [name, *(f"{(seconds[ours] / seconds[f'{name} by hand']).median():.3f}x" for ours in (name, f"{name} alone"))]
         for name in filter(names.__contains__, BY_HAND)
     ]
 
@@ -183,7 +183,9 @@ def run(devices: str = "cpu", quick: bool = False) -> str:
             f"Activation memory is the rise in peak memory from a batch of {BATCH} to one of {TRAIN_ROWS}: "
             f"{activations[STOCK] / 1e6:.0f} MB for stock DDP and {activations['recompute'] / 1e6:.0f} MB with "
             "`recompute`.",
-            table(["technique", "step time / torch's own, set up by hand"], by_hand),
+            "A step's time as a multiple of torch's own technique, set up by hand under stock DDP. By default ours "
+            "also pays for the messages of [uneven training](#training).",
+            table(["technique", "by default", "with `uneven_train=False`"], by_hand),
         ]
     )
 

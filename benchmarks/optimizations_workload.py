@@ -102,7 +102,12 @@ BY_HAND = {
     "localsgd": Variant(torch_localsgd),
     "sharding": Variant(optimizer=sharded_sgd),
 }
-VARIANTS = {STOCK: Variant(), **OURS, **{f"{name} by hand": each for name, each in BY_HAND.items()}}
+VARIANTS = {
+    STOCK: Variant(),
+    **OURS,
+    **{f"{name} by hand": each for name, each in BY_HAND.items()},
+    **{f"{name} alone": Variant(partial(OURS[name].strategy, uneven_train=False)) for name in BY_HAND},
+}
 
 
 def load_data():
