@@ -1,5 +1,6 @@
 """The benchmarks' contenders do the same work. Nothing is timed here."""
 
+import pytest
 import torch
 
 from benchmarks import collectives, device_path, scaling
@@ -33,5 +34,6 @@ def test_on_the_device_path_all_contenders_give_our_result(hardware):
     assert max(syncs for _, method, _, _, syncs, _ in rows if method != "ours") > 0
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="an older fake backend may leave an all-to-all's output unset")
 def test_the_fake_backend_runs_a_thousand_ranks():
     assert "| 1024 |" in device_path.host_time(quick=True)

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import signal
 import time
 
@@ -47,7 +48,8 @@ def test_forked_ranks(tmp_path, how, cause, place):
     ("fault", "cause"),
     [
         ("raise gather 2", "the disk is on fire"),
-        ("kill shuffle 1", "Rank 1 was ended by SIGKILL"),
+        # Lightning looks at its children every five seconds, and may be the first to notice.
+        ("kill shuffle 1", r"Rank 1 was ended by SIGKILL|\[rank: 1\] Child process .* code -9"),
         ("kill step 0", "peer"),
     ],
 )
@@ -55,7 +57,7 @@ def test_subprocess_ranks(tmp_path, fault, cause):
     with start(tmp_path, THREE, f"--model.fault={fault}") as job:
         wait_for(job, "failing now")
         assert job.wait(30) != 0
-        assert cause in job.output
+        assert re.search(cause, job.output), job.output
     assert_resumes(tmp_path)
 
 

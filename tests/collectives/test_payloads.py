@@ -300,7 +300,7 @@ def check_tensordict():
 
     def make(ids):
         x = torch.tensor(list(ids))
-        inner = TensorDict({"y": x[:, None].repeat(1, 3)}, [len(x), 3])
+        inner = TensorDict({"y": x[:, None].repeat(1, 3)}, [len(x), 3], names=["sample", None])
         entries = {"x": x, "inner": inner, "name": NonTensorStack(*map(str, ids)), "split": "val", "empty": {}}
         return TensorDict(entries, [len(x)], "cpu", ["sample"]).lock_()
 

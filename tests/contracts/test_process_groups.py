@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_distplug.collectives.transport.host_group import with_timeout
-from lightning_distplug.compat.process_groups import timeout_of
+from lightning_distplug.compat.process_groups import store_of, timeout_of
 from tests.ranks import run_ranks
 
 
@@ -21,7 +21,7 @@ def test_a_group_knows_its_timeout(hardware):
 def test_a_gloo_group_takes_another_timeout_than_it_connected_with():
     def check():
         def connect(timeout):
-            store = dist.PrefixStore(str(timeout), dist.group.WORLD.get_group_store())
+            store = dist.PrefixStore(str(timeout), store_of(dist.group.WORLD))
             dist.barrier()
             return dist.ProcessGroupGloo(store, dist.get_rank(), 2, timeout)
 

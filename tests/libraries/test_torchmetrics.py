@@ -81,7 +81,7 @@ def catalogue():
             )
             # A running window of the last steps, and a sentence splitter that is downloaded.
             if (
-                not issubclass(cls, tm.Metric)
+                tm.Metric not in getattr(cls, "__mro__", ())
                 or is_task_switch
                 or needs_a_network
                 or name.startswith(("Running", "ROUGE"))

@@ -24,7 +24,7 @@ PLANS = {
 class Shuffled(pl.LightningModule):
     def __init__(self):
         super().__init__()
-        self.encoder = nn.Sequential(nn.Linear(12, 12), nn.BatchNorm1d(12), nn.Tanh())
+        self.encoder = nn.Sequential(nn.Linear(12, 12, bias=False), nn.BatchNorm1d(12), nn.Tanh())
         self.head = nn.Linear(12, 1)
 
     def training_step(self, batch):

@@ -9,6 +9,7 @@ import torchmetrics as tm
 import lightning_distplug
 import lightning_distplug.pytorch_lightning
 from tests.evaluation.scoring import loader, numbers
+from tests.foreign_callbacks import takes_foreign_callbacks
 from tests.ranks import QUIET, run_ranks
 
 NEW, OLD = (lightning.pytorch, lightning_distplug), (pytorch_lightning, lightning_distplug.pytorch_lightning)
@@ -81,6 +82,7 @@ def test_an_object_from_the_wrong_namespace_names_the_right_import(pl, dp, advic
         pl.Trainer(accelerator="cpu", strategy=dp.DistPlugStrategy(), **QUIET)
     with pytest.raises(ValueError, match=advice):
         (OLD if dp is NEW[1] else NEW)[1].DistPlugTrainer(devices="cpu", strategy=dp.DistPlugStrategy(), **QUIET)
+    expected = (TypeError, advice) if takes_foreign_callbacks() else (ValueError, "Expected a parent")
     for callback in (dp.GatherOutputs(), dp.BatchShuffle("net")):
-        with pytest.raises(TypeError, match=advice):
+        with pytest.raises(expected[0], match=expected[1]):
             pl.Trainer(accelerator="cpu", callbacks=[callback], **QUIET).validate(module_for(pl), loader(4))
