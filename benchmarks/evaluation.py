@@ -77,7 +77,7 @@ WORK = {
 def time_validation(device: torch.device, machine: Machine, work: str, rounds: int) -> dict[str, float]:
     module, layout = WORK[work]
     held_out = digits(6400 * dist.get_world_size() + 65, 64)
-    strategies = {"ours": dp.DistPlugStrategy(eval_batches=layout), "stock": "ddp"}
+    strategies = {"ours": dp.DistPlugStrategy(eval_batches=layout), "stock": "ddp", "stock again": "ddp"}
     trainers = {name: pl.Trainer(strategy=each, **machine.trainer_args(), **QUIET) for name, each in strategies.items()}
     runs = {name: partial(each.validate, module(), held_out, verbose=False) for name, each in trainers.items()}
     return median_times(runs, rounds)
@@ -87,9 +87,10 @@ def cost(machine: Machine, quick: bool) -> str:
     rows = []
     for work in WORK:
         for ranks in machine.rank_counts([2] if quick else [2, 4]):
-            times = worst(machine.run(ranks, time_validation, machine, work, 1 if quick else 15))
-            rows.append([work, ranks, ms(times["ours"]), ms(times["stock"]), f"{times['ours'] / times['stock']:.3f}x"])
-    return table(["validation of", "ranks", "ours, ms", "stock, ms", "ratio"], rows)
+            times = worst(machine.run(ranks, time_validation, machine, work, 1 if quick else 80 // ranks))
+            ratios = [f"{times[name] / times['stock']:.3f}x" for name in ("ours", "stock again")]
+            rows.append([work, ranks, ms(times["stock"]), *ratios])
+    return table(["validation of", "ranks", "stock, ms", "ours", "stock again (the noise)"], rows)
 
 
 class Numbers(Dataset):

@@ -16,6 +16,7 @@ import lightning_distplug as dp
 from lightning_distplug.collectives.payload.copies import moved
 from lightning_distplug.collectives.payload.pickling import pickled
 from lightning_distplug.collectives.payload.tree import Tree
+from tests.monai_peer import monai_helpers
 from tests.ranks import run_ranks
 from tests.same import assert_same
 
@@ -272,6 +273,7 @@ def check_transformers():
 
 
 def check_monai():
+    monai_helpers()
     from monai.data import MetaTensor, list_data_collate
 
     def sample(each):

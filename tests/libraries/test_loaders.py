@@ -117,6 +117,7 @@ def test_webdataset(tmp_path):
     assert [(sorted(ids), warned) for ids, warned in run_ranks(2, run)] == [(list(range(14)), [])] * 2
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="PyG cannot be imported without TorchScript")
 def test_pyg():
     from torch_geometric import data, loader
 

@@ -63,24 +63,24 @@ def score(count, in_each_step, loader=data.DataLoader, sampler=None):
     return numbers(trainer.callback_metrics), getattr(model, "rows", count), warned
 
 
+CASES = [
+    (2, False),
+    (5, True),
+    (2, True),
+    (7, False, data.ThreadDataLoader),
+    (7, False, data.DataLoader, data.DistributedSampler),
+    (7, False, data.DataLoader, lambda each: data.DistributedSampler(each, even_divisible=False)),
+]
+
+
+def score_all():
+    weighted = score(7, False, data.DataLoader, lambda each: data.DistributedWeightedRandomSampler(each, [1, 0.01] * 4))
+    return [score(*case) for case in CASES], weighted[2]
+
+
 def test_metrics_and_loaders_give_one_devices_scores():
-    cases = [
-        (2, False),
-        (5, True),
-        (2, True),
-        (7, False, data.ThreadDataLoader),
-        (7, False, data.DataLoader, data.DistributedSampler),
-        (7, False, data.DataLoader, lambda each: data.DistributedSampler(each, even_divisible=False)),
-    ]
-
-    def run():
-        weighted = score(
-            7, False, data.DataLoader, lambda each: data.DistributedWeightedRandomSampler(each, [1, 0.01] * 4)
-        )
-        return [score(*case) for case in cases], weighted[2]
-
-    results = run_ranks(3, run)
-    for case, *runs in zip(cases, *(each for each, _ in results), strict=True):
+    results = run_ranks(3, score_all)
+    for case, *runs in zip(CASES, *(each for each, _ in results), strict=True):
         oracle, rows, _ = score(*case)
         assert runs == [(pytest.approx(oracle, abs=1e-5), rows, [])] * 3
     assert "DistributedWeightedRandomSampler" in results[0][1][0]

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import lightning_distplug as dp
+from tests.monai_peer import monai_helpers
 from tests.outputs.support import Steps, numbers, run, trainer_with
 from tests.ranks import run_ranks
 from tests.same import assert_same
@@ -116,6 +117,7 @@ def test_arrays_subclasses_and_wrapping_mappings():
 @pytest.mark.slow
 def test_monai_volumes_keep_their_own_metadata_and_texts_their_own_tokens():
     def check():
+        monai_helpers()
         from monai.data import MetaTensor, list_data_collate
         from tokenizers import Tokenizer, models
         from transformers import BatchEncoding
