@@ -34,17 +34,25 @@ def _take_apart(data: Any) -> tuple[Tree, dict[str, Tensor]]:
     return tree, {path: leaf for path, leaf in tree.leaves.items() if _is_tensor(leaf)}
 
 
-def all_gather(
-    channel: Channel, data: Any, device: torch.device, sync_grads: bool, shapes: Sequence[Shapes] | None = None
-) -> Any:
+def all_gather(channel: Channel, data: Any, device: torch.device, sync_grads: bool) -> Any:
     """Stack each tensor over the ranks that have it, or return `(1, total, ...)` if first dimensions differ.
 
-    Other leaves stay as they are. A list of per-step results may be shorter on some ranks. Each rank's `shapes` are
-    fetched unless all ranks pass them.
+    Other leaves stay as they are. A list of per-step results may be shorter on some ranks.
     """
     with preparing(channel, _CALL):
-        own, tensors = _take_apart(data)
-    tree, shapes = own, shapes or share(channel, _CALL, _shapes(tensors))
+        tree, tensors = _take_apart(data)
+    return _gather_parts(channel, tree, tensors, share(channel, _CALL, _shapes(tensors)), device, sync_grads)
+
+
+def _gather_parts(
+    channel: Channel,
+    own: Tree,
+    tensors: dict[str, Tensor],
+    shapes: Sequence[Shapes],
+    device: torch.device,
+    sync_grads: bool,
+) -> Any:
+    tree = own
     fullest = max(range(channel.size), key=lambda place: len(shapes[place]))
     if any(each.keys() < shapes[fullest].keys() for each in shapes):
         skeleton = own.rebuild(dict.fromkeys(own.leaves)) if channel.me == fullest else None
@@ -74,7 +82,7 @@ def all_gather_in_step(calls: Calls, group: Group, data: Any, device: torch.devi
         return all_gather(channel, data, device, sync_grads)
     shapes, all_dtypes, contents = zip(*map(enclosed.get, channel.ranks), strict=True)
     if None in contents or shapes.count(shapes[0]) < channel.size or all_dtypes.count(dtypes) < channel.size:
-        return all_gather(channel, data, device, sync_grads, shapes)
+        return _gather_parts(channel, tree, tensors, shapes, device, sync_grads)
     stacked = {
         path: wrap_bytes(bytearray().join(each[path] for each in contents), dtypes[path], (channel.size, *shape))
         for path, shape in shapes[0].items()
