@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_distplug.collectives.tracing import untraced
+from lightning_distplug.compat.zero_tensors import with_memory
 
 SendBack = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -31,5 +32,6 @@ class _Received(torch.autograd.Function):
     @untraced
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = tuple(map(with_memory, gradients))
         returned = zip(ctx.send_back(gradients), ctx.devices, ctx.needs_input_grad[3:], strict=True)
         return None, None, None, *(gradient.to(device) if needed else None for gradient, device, needed in returned)

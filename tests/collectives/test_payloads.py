@@ -210,6 +210,30 @@ def test_nothing_in_a_result_is_the_callers(hardware):
         hardware.run(ranks, check)
 
 
+@pytest.mark.parametrize("rows", [2, 100_000])
+def test_the_callers_tensor_can_still_be_resized(rows):
+    def check():
+        for call in (dp.gather, dp.shuffle, lambda tensor: dp.gather([tensor])):
+            call(tensor := torch.ones(rows, 4))
+            assert tensor.resize_(2 * rows, 4).numel() == 8 * rows
+
+    run_ranks(2, check)
+
+
+@pytest.mark.parametrize("width", [2, 100_000])
+def test_zeros_that_have_no_memory_travel_as_zeros(hardware, width):
+    def check():
+        for call in (lambda rows: dp.gather(rows, sync_grads=True), lambda rows: dp.shuffle(rows)[0]):
+            rows = torch.ones(4, width, device=hardware.device, requires_grad=True)
+            call(rows).sgn().sum().backward()
+            assert not rows.grad.any()
+            (zeros,) = torch.autograd.grad(rows.sgn().sum(), rows)
+            assert not call(zeros).any()
+            assert not dp.gather([zeros[1:]])[1 - dist.get_rank()].any()
+
+    hardware.run(2, check)
+
+
 def test_a_view_of_a_subclass_is_pickled_without_its_storage():
     view = boxes(torch.arange(100_000.0)[:2], format="xyxy")
     content = pickled([view], "data")

@@ -1,5 +1,7 @@
 """Turn tensors and arrays into bytes, and back. Moving bytes lets every backend carry every dtype."""
 
+import ctypes
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,16 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_distplug.collectives.payload import small_tensors
 from lightning_distplug.collectives.payload.subclasses import is_wrapper, plain
+from lightning_distplug.compat.zero_tensors import with_memory
 
 Bytes = bytes | bytearray | memoryview
 
 _TORCH_READABLE = {np.dtype(code) for code in "?bBhHiIlLefdFD"}
+_NUMPY_DTYPES = {
+    getattr(torch, name): np.dtype(name) for name in ("bool", "uint8", "int32", "int64", "float32", "float64")
+}
+_Memory = ctypes.c_char * sys.maxsize
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
     """Return the tensor's bytes in one dimension: a view if it is contiguous, else a copy."""
+    tensor = with_memory(tensor)
     if tensor.dtype is torch.uint8 and tensor.stride() == (1,):
         return tensor
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
@@ -24,15 +31,15 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
-def host_array(tensor: Tensor) -> np.ndarray:
-    """Return an array that has the tensor's bytes in the same order, whatever its own shape and dtype."""
-    array = small_tensors.as_array(tensor)
-    return as_bytes(tensor).cpu().numpy() if array is None else array
-
-
 def host_bytes(tensor: Tensor) -> memoryview:
     """Return the tensor's bytes on the host: a view if it is contiguous and on the CPU, else a copy."""
-    return host_array(tensor).ravel().data.cast("B")
+    tensor = with_memory(tensor)
+    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+        tensor = as_bytes(tensor).cpu()
+    # By address, because `numpy()` forbids resizing the caller's tensor ever after.
+    memory: Any = _Memory.from_address(tensor.data_ptr())
+    memory.owner = tensor
+    return memoryview(memory).cast("B")[: tensor.nbytes]
 
 
 def row_bytes(tensor: Tensor) -> int:
@@ -46,8 +53,9 @@ def from_buffer(buffer: Bytes) -> Tensor:
 
 def wrap_bytes(content: bytearray, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
     """Return a tensor that takes over `content`."""
-    tensor = small_tensors.as_tensor(content, dtype, shape)
-    return from_buffer(content).view(dtype).view(shape).detach() if tensor is None else tensor
+    if dtype in _NUMPY_DTYPES:  # for a small tensor, each torch operation saved counts
+        return torch.from_numpy(np.ndarray(shape, _NUMPY_DTYPES[dtype], content))
+    return from_buffer(content).view(dtype).view(shape).detach()
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_distplug.collectives.agreement import Reader
 from lightning_distplug.collectives.payload.pickling import pickled
-from lightning_distplug.collectives.payload.tensor_bytes import Bytes, host_array, wrap_bytes
+from lightning_distplug.collectives.payload.tensor_bytes import Bytes, host_bytes, wrap_bytes
 from lightning_distplug.collectives.shuffle.route import Rows
 
 Payloads = dict[int, list[Bytes]]  # by rank
@@ -37,7 +37,7 @@ def unpack_objects(pickles: Sequence[memoryview], into: Rows) -> list[Any]:
 
 
 def pack_rows(tensor: Tensor, out: Rows, payloads: Payloads) -> None:
-    content = host_array(tensor).reshape(len(out.order), -1).take(out.order, 0).data.cast("B")
+    content = np.asarray(host_bytes(tensor)).reshape(len(out.order), -1).take(out.order, 0).data.cast("B")
     width = len(content) // len(out.order)
     for place, start, stop in out.runs():
         payloads[place].append(content[start * width : stop * width])
