@@ -25,6 +25,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from lightning_distplug.collectives.transport import local_sockets
 from tests.ranks import QUIET, run_ranks
 from tests.simgpu.build import build
 
@@ -83,6 +84,8 @@ class Hardware:
 
 
 class Simulated(Hardware):
+    """Its ranks act as if on a machine each, so that the host plane is tested over gloo as well as over sockets."""
+
     name = "sim"
     backend = "simccl"
     simulated = True
@@ -97,6 +100,7 @@ class Simulated(Hardware):
         return Costs(device.host_syncs(), device.allocated_bytes(), list(backend.calls))
 
     def _prepare(self, rank, ranks):
+        local_sockets.MOST_RANKS = 0
         for module in ("device", "backend", "batch_norm"):
             importlib.import_module(f"tests.simgpu.{module}")
 

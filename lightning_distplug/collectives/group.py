@@ -41,7 +41,7 @@ def backend_device(group: Group = None, prefer: torch.device | None = None) -> t
     """Return the device that `group` moves data on; `prefer` decides if it has a backend for the CPU as well."""
     members = membership(group)
     served = prefer if prefer is not None and prefer.type in members.device_backends else None
-    if not members.device_backends or (members.serves_cpu and served is None):
+    if not members.device_backends or (members.cpu_backend is not None and served is None):
         return CPU
     return accelerator_of(group, served)
 
@@ -59,7 +59,7 @@ class Membership(NamedTuple):
     ranks: list[int]  # global
     own_rank: int
     places: dict[int, int]  # each global rank's number in the group
-    serves_cpu: bool
+    cpu_backend: str | None
     device_backends: dict[str, str]  # by device type, where that has a backend other than the host's
 
 
@@ -69,7 +69,7 @@ _MEMBERSHIPS: "weakref.WeakKeyDictionary[dist.ProcessGroup, Membership]" = weakr
 def membership(group: Group = None) -> Membership:
     """Return what is known about `group`. Asking torch each time would slow small collectives."""
     if (world := dist.group.WORLD) is None or group is ALONE:
-        return Membership([0], 0, {0: 0}, True, {})
+        return Membership([0], 0, {0: 0}, None, {})
     key = world if group is None else group
     if not isinstance(key, dist.ProcessGroup):
         raise ValueError(f"Rank {rank()} is not in `group`. Make the call on the group's members only.")
@@ -79,7 +79,7 @@ def membership(group: Group = None) -> Membership:
         # Gloo takes CUDA tensors too, but copies them through the host and lacks the uneven collectives.
         devices = {kind: name for kind, name in backends.items() if name != backends.get("cpu")}
         places = {each: place for place, each in enumerate(ranks)}
-        known = _MEMBERSHIPS[key] = Membership(ranks, rank(), places, "cpu" in backends, devices)
+        known = _MEMBERSHIPS[key] = Membership(ranks, rank(), places, backends.get("cpu"), devices)
     return known
 
 

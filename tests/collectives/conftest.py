@@ -5,6 +5,7 @@ from torch.utils._pytree import tree_map_only
 import lightning_distplug as dp
 from lightning_distplug.collectives import channel
 from lightning_distplug.collectives.gather.destination import parse_destination
+from lightning_distplug.collectives.transport import local_sockets
 
 
 def carried(data, source, target):
@@ -32,7 +33,7 @@ def through_device(call, device):
     return wrapped
 
 
-@pytest.fixture(params=["inline", "direct"])
+@pytest.fixture(params=["inline", "direct", "direct over gloo"])
 def on_ranks(request, hardware):
     """`hardware.run` with the collectives' tensors on its device. "direct" puts no tensor inside a header."""
 
@@ -40,6 +41,8 @@ def on_ranks(request, hardware):
         def prepared():
             if direct:
                 channel.SMALL_BYTES = channel.FEW_RANKS = 0
+            if over_gloo:
+                local_sockets.MOST_RANKS = 0
             if hardware.name != "cpu":
                 for name in ("gather", "shuffle", "unshuffle"):
                     setattr(dp, name, through_device(getattr(dp, name), hardware.device))
@@ -47,15 +50,15 @@ def on_ranks(request, hardware):
 
         return hardware.run(world_size, prepared)
 
-    direct = request.param == "direct"
+    direct, over_gloo = request.param != "inline", request.param.endswith("gloo")
     return run
 
 
 def pytest_collection_modifyitems(items):
-    """Device tensors are never inside a header, so there the two ways are one."""
+    """Device tensors are never inside a header, so there one way is enough."""
 
     def is_repeat(item):
         params = item.callspec.params if hasattr(item, "callspec") else {}
-        return params.get("on_ranks") == "direct" and params["hardware"] != "cpu"
+        return params.get("on_ranks", "inline") != "inline" and params["hardware"] != "cpu"
 
     items[:] = [item for item in items if not is_repeat(item)]

@@ -7,15 +7,15 @@ import torch.distributed as dist
 import lightning_distplug as dp
 from lightning_distplug.collectives import channel
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.collectives.transport.host_plane import HostPlane
+from lightning_distplug.collectives.transport.local_plane import LocalPlane
 from tests.ranks import run_ranks
 
 
 def rounds_of(call):
     """Return the bytes of each first round that `call` makes, and the number of its other rounds."""
     with (
-        mock.patch.object(HostPlane, "all_to_all", autospec=True, side_effect=HostPlane.all_to_all) as swap,
-        mock.patch.object(HostPlane, "start", autospec=True, side_effect=HostPlane.start) as transfer,
+        mock.patch.object(LocalPlane, "all_to_all", autospec=True, side_effect=LocalPlane.all_to_all) as swap,
+        mock.patch.object(LocalPlane, "start", autospec=True, side_effect=LocalPlane.start) as transfer,
     ):
         call()
     return [each.args[1].nbytes for each in swap.call_args_list], transfer.call_count

@@ -1,0 +1,124 @@
+"""The host plane of ranks on one machine. The calling thread moves the bytes, where gloo would wake two others."""
+
+import os
+import select
+import socket
+import struct
+import threading
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_distplug.collectives.group import name_ranks
+from lightning_distplug.collectives.payload.tensor_bytes import host_bytes
+from lightning_distplug.collectives.transport.host_plane import Pairwise, Wait
+
+Buffers = dict[int, list[memoryview]]  # by socket descriptor
+
+# A stream has no message boundaries, so each exchange says what it is: ranks in different calls must not pair up.
+_LABEL = struct.Struct("?q")  # whether all ranks take part, and the length
+_MOST_BUFFERS = 1024  # in one system call
+_BUFFER_BYTES = 512 << 10  # for bytes on their way to one rank; fewer cost more turns, and more gain nothing
+_FIRST_WAIT_MS = 100  # before the group is asked for its timeout
+_LONGEST_WAIT_MS = 2**31 - 1  # that `poll` takes
+
+
+class LocalPlane:
+    """Over `sockets`, one for each other global rank. `ranks` are the group's, in order."""
+
+    def __init__(self, sockets: dict[int, socket.socket], ranks: list[int], timeout: Callable[[], timedelta]) -> None:
+        self._links = {rank: each.fileno() for rank, each in sockets.items()}
+        self._rank_at = {link: rank for rank, link in self._links.items()}
+        self._ranks, self._timeout = ranks, timeout
+        self._unfinished = threading.Lock()  # stays held after an error, which leaves the streams out of step
+        for each in sockets.values():
+            each.setblocking(False)
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+            weakref.finalize(self, each.close).atexit = False  # the user's exit handlers may still gather
+
+    def all_to_all(self, inbox: Tensor, outbox: Tensor) -> None:
+        incoming, outgoing = host_bytes(inbox), host_bytes(outbox)
+        size = len(incoming) // len(self._ranks)
+        sends, receives = {}, {}
+        for start, rank in zip(range(0, len(incoming), size), self._ranks, strict=True):
+            if (link := self._links.get(rank)) is None:
+                incoming[start : start + size] = outgoing[start : start + size]
+            else:
+                sends[link], receives[link] = [outgoing[start : start + size]], [incoming[start : start + size]]
+        self._exchange(sends, receives, among_all=True)
+
+    def start(self, sends: Pairwise, receives: Pairwise) -> list[Wait]:
+        """Return what to call to make the transfers."""
+        return [partial(self._transfer, sends, receives)]
+
+    def _transfer(self, sends: Pairwise, receives: Pairwise) -> None:
+        self._exchange(self._by_link(sends), self._by_link(receives), among_all=False)
+
+    def _by_link(self, transfers: Pairwise) -> Buffers:
+        buffers: Buffers = {}
+        for rank, tensor in transfers:
+            buffers.setdefault(self._links[rank], []).append(host_bytes(tensor))
+        return buffers
+
+    def _exchange(self, sends: Buffers, receives: Buffers, among_all: bool) -> None:
+        if not self._unfinished.acquire(blocking=False):
+            raise dist.DistError(
+                "An earlier collective on this group has not finished: it failed, was interrupted, or runs in another "
+                "thread. Make one call at a time on a group, and start the job again after a failure."
+            )
+        poll, labels = select.poll(), {}
+        for link, buffers in receives.items():
+            labels[link] = bytearray(_LABEL.size), _LABEL.pack(among_all, sum(map(len, buffers)))
+            buffers.insert(0, memoryview(labels[link][0]))
+            poll.register(link, select.POLLIN)
+        for link, buffers in list(sends.items()):
+            buffers.insert(0, memoryview(_LABEL.pack(among_all, sum(map(len, buffers)))))
+            if not self._advance(link, sends, os.writev):
+                poll.register(link, select.POLLOUT | select.POLLIN * (link in receives))
+        while sends or receives:
+            for link, event in poll.poll(_FIRST_WAIT_MS) or self._wait_longer(poll, [*sends, *receives]):
+                sent = event != select.POLLIN and link in sends and self._advance(link, sends, os.writev)
+                received = event != select.POLLOUT and link in receives and self._advance(link, receives, os.readv)
+                if link in labels and (received or receives[link][0].obj is not labels[link][0]):
+                    self._require_same_call(link, *labels.pop(link))
+                if link not in sends and link not in receives:
+                    poll.unregister(link)
+                elif sent or received:
+                    poll.modify(link, select.POLLOUT if received else select.POLLIN)
+        self._unfinished.release()
+
+    def _advance(self, link: int, pending: Buffers, move: Callable[[int, list[memoryview]], int]) -> bool:
+        """Move what the socket takes or has, and say whether that was all."""
+        buffers = pending[link]
+        try:
+            count = move(link, buffers[:_MOST_BUFFERS])
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            count = 0
+        if not count:
+            rank = self._rank_at[link]
+            raise dist.DistNetworkError(f"Connection closed by rank {rank}: it has failed, was killed, or has ended.")
+        for done, buffer in enumerate(buffers):
+            if count < len(buffer):
+                buffers[: done + 1] = [buffer[count:]]
+                return False
+            count -= len(buffer)
+        del pending[link]
+        return True
+
+    def _wait_longer(self, poll: "select.poll", links: list[int]) -> list[tuple[int, int]]:
+        limit = self._timeout() // timedelta(milliseconds=1)
+        if not (events := poll.poll(min(max(limit - _FIRST_WAIT_MS, 0), _LONGEST_WAIT_MS))):
+            late = sorted({self._rank_at[link] for link in links})
+            raise dist.DistNetworkError(f"Timed out waiting {limit}ms for {name_ranks(late)}.")
+        return events
+
+    def _require_same_call(self, link: int, label: bytearray, expected: bytes) -> None:
+        if label != expected:
+            rank = self._rank_at[link]
+            raise dist.DistError(f"Rank {rank} is in another collective. Make the same calls in the same order.")
