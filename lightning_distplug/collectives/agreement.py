@@ -159,8 +159,8 @@ def merge_facts(subject: str, facts: Mapping[int, Fact | None]) -> Fact:
 
 def require_same(subject: str, values: Mapping[int, str], fix: str) -> None:
     """Raise if the ranks' `values` differ, and say who has which."""
-    sides = [f"{value} on {name_ranks(ranks)}" for value, ranks in _by_value(values).items()]
-    if len(sides) > 1:
+    if len(set(values.values())) > 1:
+        sides = [f"{value} on {name_ranks(ranks)}" for value, ranks in _by_value(values).items()]
         raise CollectiveError(f"{subject} is {sides[0]} but {' and '.join(sides[1:5])}. {fix}")
 
 

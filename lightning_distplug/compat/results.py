@@ -60,7 +60,6 @@ class LocalResults(_ResultCollection):
         if not self.muted:
             super().log(*args, **{**kwargs, "sync_dist_fn": _Sync.no_op})
 
-    @torch.compiler.disable
     def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
         meta = self[key].meta
         if meta.is_sum_reduction and not (self.training or meta.sync.should) and self[key].is_tensor:

@@ -55,7 +55,6 @@ class TrainingResults(LocalResults):
         self._given_batch_size = kwargs.get("batch_size")
         super().log(*args, **kwargs)
 
-    @torch.compiler.disable
     def update_metrics(self, key: str, value: Any, batch_size: Any) -> None:
         result = self[key]
         meta = result.meta

@@ -28,16 +28,16 @@ class StepValues:
     def __init__(self, trainer: pl.Trainer, results: TrainingResults) -> None:
         self._trainer, self._results = trainer, results
         self._own: dict[str, tuple[Tensor, Any]] = {}
+        self._on_host = trainer.strategy.root_device.type == "cpu"
 
     def announce(self, samples: int | None) -> StepKeys:
         """A mean weighs the ranks by their `samples`, or by the `batch_size` that was logged; with `None`, alike."""
-        on_host = self._trainer.strategy.root_device.type == "cpu"
         announced: StepKeys = {}
         self._own = {}
         for key, (how, value, batch_size) in self._results.take_step_values().items():
             weight = 1 if samples is None or how.reduction != "mean" else samples if batch_size is None else batch_size
             self._own[key] = value, weight
-            announced[key] = tuple(how), (value.item(), float(weight)) if on_host else None
+            announced[key] = tuple(how), (value.item(), float(weight)) if self._on_host else None
         return announced
 
     def merge(self, announced: Sequence[StepKeys]) -> None:
@@ -45,24 +45,27 @@ class StepValues:
             return
         rank = self._trainer.global_rank
         keys = _all_keys(announced, rank)
-        table = self._table(announced, keys)
+        is_double = any(StepKey(*how).double for each in announced for how, _ in each.values())
+        dtype = torch.float64 if is_double else torch.float32
+        table = None if self._on_host else self._table(len(announced), keys, dtype)
         merged: dict[Any, Tensor] = {}
         for column, (key, how) in enumerate(keys.items()):
             members = how.members or range(len(announced))
-            if rank in members and any(key in announced[member] for member in members):
+            parts: list[Any] = [announced[member][key][1] for member in members if key in announced[member]]
+            if rank not in members or not parts:
+                continue
+            if table is None:
+                value = torch.tensor(_reduced_on_host(parts, how.reduction), dtype=dtype, device="cpu")
+            else:
                 if (kind := (how.reduction, how.members)) not in merged:
                     rows = table if how.members is None else torch.stack([table[member] for member in members])
                     merged[kind] = _reduced(rows, how.reduction)
-                self._results.set_merged_step_value(key, how, merged[kind][column], key in self._own)
+                value = merged[kind][column]
+            self._results.set_merged_step_value(key, how, value, key in self._own)
 
-    def _table(self, announced: Sequence[StepKeys], keys: Collection[str]) -> Tensor:
+    def _table(self, ranks: int, keys: Collection[str], dtype: torch.dtype) -> Tensor:
         """Return a row for each rank, with a value and a weight for each key."""
         device = self._trainer.strategy.root_device
-        is_double = any(StepKey(*how).double for each in announced for how, _ in each.values())
-        dtype = torch.float64 if is_double else torch.float32
-        if device.type == "cpu":
-            pairs = [[each[key][1] if key in each else (0, 0) for key in keys] for each in announced]
-            return torch.tensor(pairs, dtype=dtype).flatten(1)
 
         def scalar(number: Any) -> Tensor:
             if isinstance(number, Tensor):
@@ -70,7 +73,7 @@ class StepValues:
             return torch.full((), number, dtype=dtype, device=device)
 
         row = torch.stack([scalar(number) for key in keys for number in self._own.get(key, (0, 0))])
-        rows = [torch.empty_like(row) for _ in announced]
+        rows = [torch.empty_like(row) for _ in range(ranks)]
         dist.all_gather(rows, row)
         return torch.stack(rows)
 
@@ -97,6 +100,18 @@ def _reduced(table: Tensor, reduction: str) -> Tensor:
         return highest if reduction == "max" else lowest
     mean = (values * weights).masked_fill(absent, 0).sum(0) / weights.sum(0)
     return torch.where(highest == lowest, highest, mean)  # a count such as "step" must not be rounded down
+
+
+def _reduced_on_host(parts: Sequence[tuple[float, float]], reduction: str) -> float:
+    """`_reduced` for one key. For so few numbers, torch's operations would cost more than the ranks' agreement."""
+    if reduction == "sum":
+        return sum(value for value, _ in parts)
+    values = [value for value, weight in parts if weight]
+    if not values or any(map(math.isnan, values)):
+        return math.nan
+    if reduction != "mean" or min(values) == max(values):
+        return min(values) if reduction == "min" else max(values)
+    return sum(value * weight for value, weight in parts if weight) / sum(weight for _, weight in parts)
 
 
 class EpochValues:
