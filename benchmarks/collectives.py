@@ -1,5 +1,6 @@
 """Speed of `gather` and `shuffle`, and their section of the page."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 import lightning_distplug as dp
 from benchmarks import peers
 from benchmarks.collectives_growth import growth
-from benchmarks.measure import Machine, median_times, ms, table, worst
+from benchmarks.measure import HOST_PLANES, Machine, median_times, ms, table, worst
 from tests.monai_peer import monai_helpers
 from tests.same import assert_same
 
@@ -93,32 +94,37 @@ def time_cases(device: torch.device, quick: bool) -> dict[str, dict[str, float]]
 
 
 def speed(machine: Machine, quick: bool, plot: Path | None) -> str:
-    rows, limits, ratios = [], [], {}
-    for ranks in machine.rank_counts([2] if quick else [2, 4, 8]):
-        results = machine.run(ranks, time_cases, quick)
+    rows, limits, ratios = {}, {}, {}
+    planes = HOST_PLANES[:1] if quick else HOST_PLANES
+    for plane, ranks in itertools.product(planes, machine.rank_counts([2] if quick else [2, 4, 8])):
+        results = machine.run(ranks, time_cases, quick, host_plane=plane)
         for name, case in CASES.items():
             times = worst([each[name] for each in results])
             ours, bare = times.pop("ours"), times.pop("bare", None)
             peer = min(times, key=times.__getitem__)
-            ratio = ratios[name, ranks] = times[peer] / ours
-            rows.append([name, ranks, ms(ours), f"{peer} {ms(times[peer])}", f"{ratio:.{2 if ratio < 2 else 1}f}x"])
+            ratio = times[peer] / ours
+            shown = f"{ratio:.{2 if ratio < 2 else 1}f}x"
+            if plane == "sockets":
+                ratios[name, ranks] = ratio
+                rows[name, ranks] = [name, ranks, ms(ours), f"{peer} {ms(times[peer])}"]
+            rows[name, ranks].append(shown)
             if case.large:
-                limits.append([name, ranks, ms(ours), ms(bare), f"{ours / bare:.2f}x"])
+                limits.setdefault((name, ranks), [name, ranks, ms(ours), ms(bare)]).append(f"{ours / bare:.2f}x")
     if plot is not None:
         draw(ratios, plot)
-    order = list(CASES)
+    order, over_gloo = list(CASES), [f"with ours over {plane}" for plane in planes[1:]]
     return "\n\n".join(
         [
             table(
-                ["work, per rank", "ranks", "ours, ms", "fastest peer, ms", "speed-up"],
-                sorted(rows, key=lambda row: order.index(row[0])),
+                ["work, per rank", "ranks", "ours, ms", "fastest peer, ms", "speed-up", *over_gloo],
+                sorted(rows.values(), key=lambda row: order.index(row[0])),
             ),
             "Against the bare exchange into a buffer that already exists, with sizes known and nothing checked. The "
             "bare shuffle sends each rank one block and permutes nothing; on the CPU, ours sends each wide row by "
             "itself.",
             table(
-                ["work, per rank", "ranks", "ours, ms", "bare, ms", "ratio"],
-                sorted(limits, key=lambda row: order.index(row[0])),
+                ["work, per rank", "ranks", "ours, ms", "bare, ms", "ratio", *over_gloo],
+                sorted(limits.values(), key=lambda row: order.index(row[0])),
             ),
         ]
     )
@@ -136,7 +142,7 @@ def draw(ratios: dict[tuple[str, int], float], path: Path) -> None:
     axes.set_yticks([index + 0.25 for index in range(len(CASES))], [name.replace(", 2", ",\n2") for name in CASES])
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
-    axes.set(xlabel="times faster than the fastest peer")
+    axes.set(xlabel="times faster than the fastest peer, on one machine")
     axes.margins(x=0.08)
     axes.legend()
     figure.savefig(path, dpi=110)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import lightning_distplug as dp
-from benchmarks.measure import Machine, median_times, ms, peak_bytes, table, worst
+from benchmarks.measure import Machine, beside_stock, median_times, ms, peak_bytes, table, times_by_round, worst
 from tests.ranks import QUIET
 
 STRATEGIES = ("distplug", "ddp")
@@ -80,17 +80,18 @@ def time_validation(device: torch.device, machine: Machine, work: str, rounds: i
     strategies = {"ours": dp.DistPlugStrategy(eval_batches=layout), "stock": "ddp", "stock again": "ddp"}
     trainers = {name: pl.Trainer(strategy=each, **machine.trainer_args(), **QUIET) for name, each in strategies.items()}
     runs = {name: partial(each.validate, module(), held_out, verbose=False) for name, each in trainers.items()}
-    return median_times(runs, rounds)
+    return beside_stock(times_by_round(runs, rounds))
 
 
 def cost(machine: Machine, quick: bool) -> str:
-    rows = []
+    rows, counts = [], machine.rank_counts([2] if quick else [2, 4])
     for work in WORK:
-        for ranks in machine.rank_counts([2] if quick else [2, 4]):
-            times = worst(machine.run(ranks, time_validation, machine, work, 1 if quick else 80 // ranks))
-            ratios = [f"{times[name] / times['stock']:.3f}x" for name in ("ours", "stock again")]
-            rows.append([work, ranks, ms(times["stock"]), *ratios])
-    return table(["validation of", "ranks", "stock, ms", "ours", "stock again (the noise)"], rows)
+        for ranks, plane in [*((count, "sockets") for count in counts), *([] if quick else [(counts[0], "gloo")])]:
+            rounds = 1 if quick else 200 // ranks
+            found = worst(machine.run(ranks, time_validation, machine, work, rounds, host_plane=plane))
+            ratios = [f"{found[name]:.3f}x" for name in ("ours", "stock again")]
+            rows.append([work, ranks, plane, ms(found["stock"]), *ratios])
+    return table(["validation of", "ranks", "host plane", "stock, ms", "ours", "stock again (the noise)"], rows)
 
 
 class Numbers(Dataset):
@@ -137,7 +138,7 @@ def run(devices: str = "cpu", quick: bool = False) -> str:
             "Distance from the one-device score on the worst rank, for an untrained MLP on 101 digits in batches of 8:",
             errors(machine, quick),
             "Time of a whole `trainer.validate` of about 100 batches of 64 a rank. The model is a small MLP, so any "
-            "overhead shows.",
+            "overhead shows. A ratio is the median of the rounds' ratios.",
             cost(machine, quick),
             "`GatherOutputs`, with rows of 64 floats and an id:",
             outputs(machine, quick),

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import operator
 import random
 import re
 import statistics
@@ -14,8 +15,10 @@ import torch
 import torch.distributed as dist
 
 import lightning_distplug as dp
-from lightning_distplug.collectives.transport import allocation
+from lightning_distplug.collectives.transport import allocation, local_sockets
 from tests.ranks import run_ranks
+
+HOST_PLANES = "sockets", "gloo"  # ours on one machine, and on several
 
 
 class Machine:
@@ -40,10 +43,12 @@ class Machine:
         count = dist.get_world_size()
         return {"accelerator": self.accelerator, "devices": count if self.accelerator == "cpu" else self._gpus[:count]}
 
-    def run(self, ranks: int, function: Callable[..., Any], *args: Any) -> list[Any]:
+    def run(self, ranks: int, function: Callable[..., Any], *args: Any, host_plane: str = "sockets") -> list[Any]:
         """Return each rank's `function(device, *args)`."""
 
         def on_rank() -> Any:
+            if host_plane == "gloo":
+                local_sockets.MOST_RANKS = 0
             if self.accelerator == "cpu":
                 return function(torch.device("cpu"), *args)
             torch.cuda.set_device(self._gpus[dist.get_rank()])
@@ -53,7 +58,18 @@ class Machine:
 
 
 def median_times(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
-    """Return this rank's median seconds for each. They take turns, in an order that changes; one round warms up."""
+    return {name: statistics.median(each) for name, each in times_by_round(contenders, rounds).items()}
+
+
+def beside_stock(times: Mapping[str, Sequence[float]]) -> dict[str, float]:
+    """Return stock's median time, and each other's median ratio to stock in the same round, which cancels drift."""
+    stock = times["stock"]
+    ratios = {name: statistics.median(map(operator.truediv, each, stock)) for name, each in times.items()}
+    return {**ratios, "stock": statistics.median(stock)}
+
+
+def times_by_round(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, list[float]]:
+    """Return this rank's seconds for each. They take turns, in an order that changes; one round warms up."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     order = random.Random(0)
     for _ in range(rounds + 1):
@@ -63,7 +79,7 @@ def median_times(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> di
             result = contenders[name]()
             times[name].append(now() - start)
             del result
-    return {name: statistics.median(each[1:]) for name, each in times.items()}
+    return {name: each[1:] for name, each in times.items()}
 
 
 def now() -> float:

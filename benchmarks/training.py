@@ -1,5 +1,6 @@
 """The cost of uneven and exact training, beside stock DDP and torch's `Join`."""
 
+import itertools
 import random
 import statistics
 from typing import Any
@@ -13,11 +14,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import lightning_distplug as dp
-from benchmarks.measure import Machine, ms, now, table, worst
+from benchmarks.measure import HOST_PLANES, Machine, beside_stock, ms, now, table, worst
 from tests.ranks import QUIET
 
 BATCH = 24  # on each rank
 SIDES = {"small": 8, "medium": 32}  # of the images
+STEPS = {"small": 30, "medium": 9}  # in a timed epoch
 OWN_DATA = {"use_distributed_sampler": False}
 
 
@@ -64,10 +66,10 @@ def fit(machine: Machine, strategy: Any, loader: DataLoader, epochs: int = 1, **
     return model
 
 
-def step_times(device: torch.device, machine: Machine, side: int, rounds: int) -> dict[str, float]:
-    """Return the median time from one step's start to the next. The contenders take turns, a short epoch each."""
+def step_times(device: torch.device, machine: Machine, model: str, rounds: int) -> dict[str, float]:
+    """Compare the mean time from one step's start to the next. The contenders take turns, a short epoch each."""
     ranks = dist.get_world_size()
-    data = images(7 * BATCH * ranks, side)
+    data = images(STEPS[model] * BATCH * ranks, SIDES[model])
     contenders = {
         "stock": lambda: fit(machine, "ddp", DataLoader(data, BATCH, shuffle=True)),
         "stock again": lambda: fit(machine, "ddp", DataLoader(data, BATCH, shuffle=True)),
@@ -78,18 +80,20 @@ def step_times(device: torch.device, machine: Machine, side: int, rounds: int) -
     order = random.Random(0)
     for _ in range(rounds):
         for name in order.sample(list(contenders), len(contenders)):
-            times[name] += torch.tensor(contenders[name]().starts[2:-1], dtype=torch.float64).diff().tolist()
-    return {name: statistics.median(each) for name, each in times.items()}
+            starts = contenders[name]().starts[2:-1]
+            times[name].append((starts[-1] - starts[0]) / (len(starts) - 1))
+    return beside_stock(times)
 
 
 def even_cost(machine: Machine, quick: bool) -> str:
     rows = []
-    for ranks in machine.rank_counts([2]):
-        for model, side in SIDES.items():
-            times = worst(machine.run(ranks, step_times, machine, side, 1 if quick else 60))
-            ratios = [f"{times[name] / times['stock']:.3f}x" for name in ("uneven", "exact", "stock again")]
-            rows.append([f"{model}, {side}x{side} images", ranks, ms(times["stock"]), *ratios])
-    return table(["convolutional net", "ranks", "stock, ms", "ours", "`exact_train`", "stock again (the noise)"], rows)
+    planes = HOST_PLANES[:1] if quick else HOST_PLANES
+    for ranks, (model, side), plane in itertools.product(machine.rank_counts([2]), SIDES.items(), planes):
+        found = worst(machine.run(ranks, step_times, machine, model, 1 if quick else 100, host_plane=plane))
+        ratios = [f"{found[name]:.3f}x" for name in ("uneven", "exact", "stock again")]
+        rows.append([f"{model}, {side}x{side} images", ranks, plane, ms(found["stock"]), *ratios])
+    columns = ["stock, ms", "ours", "`exact_train`", "stock again (the noise)"]
+    return table(["convolutional net", "ranks", "host plane", *columns], rows)
 
 
 def own_share(rank: int, steps: list[int]) -> DataLoader:
@@ -152,7 +156,8 @@ def uneven_cost(machine: Machine, quick: bool) -> str:
 def run(devices: str, quick: bool) -> str:
     machine = Machine(devices)
     return f"""One training step on even data, with {BATCH} samples on each rank. What we add is fixed: two short
-messages between the hosts, and a third if a hook of yours runs after `training_step`.
+messages between the hosts, and a third if a hook of yours runs after `training_step`. A ratio is the median over short
+epochs, each beside one of stock's.
 
 {even_cost(machine, quick)}
 

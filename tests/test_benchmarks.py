@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from benchmarks import collectives, device_path, scaling
-from benchmarks.measure import Machine, peak_bytes
+from benchmarks.measure import Machine, beside_stock, peak_bytes
+from lightning_distplug.collectives.transport import planes
 from tests.hardware import only
 
 
@@ -15,6 +17,16 @@ def test_the_small_cases_pass_their_equality_checks():
     first, second = Machine("2xcpu").run(2, contenders)
     assert first == second
     assert all("ours" in names and len(names) > 1 for names in first)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("sockets", "LocalPlane"), ("gloo", "HostPlane")])
+def test_a_run_uses_the_host_plane_that_it_names(name, kind):
+    found = Machine("cpu").run(2, lambda _: type(planes.host_plane(dist.group.WORLD, True)).__name__, host_plane=name)
+    assert found == [kind, kind]
+
+
+def test_ratios_are_taken_round_by_round():
+    assert beside_stock({"stock": [1, 4, 8], "ours": [2, 4, 16]}) == {"stock": 4, "ours": 2}
 
 
 def test_peak_memory_sees_a_passing_allocation():
