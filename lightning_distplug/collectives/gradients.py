@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_distplug.collectives.payload.tensor_bytes import with_memory
 from lightning_distplug.collectives.tracing import untraced
-from lightning_distplug.compat.zero_tensors import with_memory
 
 SendBack = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from lightning_distplug.collectives.payload.subclasses import is_wrapper, plain
-from lightning_distplug.compat.zero_tensors import with_memory
 
 Bytes = bytes | bytearray | memoryview
 
@@ -19,6 +18,12 @@ _NUMPY_DTYPES = {
     getattr(torch, name): np.dtype(name) for name in ("bool", "uint8", "int32", "int64", "float32", "float64")
 }
 _Memory = ctypes.c_char * sys.maxsize
+
+
+def with_memory(tensor: Tensor) -> Tensor:
+    """Autograd gives some gradients, such as that of `sgn`, as zeros that have no memory. Their clones have some."""
+    starts_at_null = tensor.layout is torch.strided and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
+    return tensor.clone() if starts_at_null else tensor
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
