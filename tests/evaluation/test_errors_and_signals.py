@@ -6,20 +6,19 @@ import os
 import signal
 import time
 from pathlib import Path
-from unittest import mock
 
 import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
-from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 import lightning_distplug as dp
 from tests.evaluation.scoring import loader, make_trainer
 from tests.evaluation.test_fit import Regressor
 from tests.ranks import run_ranks
+from tests.slurm import REQUEUE, Slurm, mocked_scontrol
 
 
 class Disturbed(Regressor):
@@ -65,24 +64,11 @@ def test_sigterm_in_validation_is_lightnings_exception_on_every_rank(ranks):
 
 
 def test_slurms_requeue_signal_in_validation_saves_every_ranks_state(tmp_path):
-    class Slurm(SLURMEnvironment):
-        def world_size(self):
-            return dist.get_world_size()
-
-        def global_rank(self):
-            return dist.get_rank()
-
-        local_rank = global_rank
-
-        def validate_settings(self, num_devices, num_nodes):
-            pass
-
     def fit(optimization):
-        os.environ.update(SLURM_JOB_ID="7", SLURM_NODEID="0")
-        model = Disturbed([(0, 2), (1, 0)], lambda: signal.raise_signal(signal.SIGUSR2))
-        strategy = dp.DistPlugStrategy(optimizations=optimization, cluster_environment=Slurm(True, signal.SIGUSR2))
+        model = Disturbed([(0, 2), (1, 0)], lambda: signal.raise_signal(REQUEUE))
+        strategy = dp.DistPlugStrategy(optimizations=optimization, cluster_environment=Slurm())
         folder = tmp_path / optimization
-        with mock.patch("lightning.pytorch.trainer.connectors.signal_connector.call", return_value=0) as scontrol:
+        with mocked_scontrol() as scontrol:
             make_trainer(strategy, max_epochs=1, default_root_dir=folder).fit(model, loader(16), loader(29))
         saved = torch.load(min(Path(folder).glob("hpc_ckpt_*.ckpt")), weights_only=True)["distplug_optimizations"]
         return scontrol.called, saved["shards_missing"], len((saved["reducer"] or {"ranks": "ab"})["ranks"])

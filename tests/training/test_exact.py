@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import tracemalloc
 import warnings
 
 import lightning.pytorch as pl
@@ -290,6 +291,30 @@ def test_a_run_outside_the_promise_is_told(tmp_path):
     assert not fine
     causes = "'net.1' is a BatchNorm", "dropout", "a stream", "use_distributed_sampler", "other batches"
     assert [cause in text for cause, text in zip(causes, warned, strict=True)] == [True] * 5
+
+
+def test_the_order_takes_one_index_for_each_sample_and_only_on_rank_0():
+    count = 400_000
+
+    def peak_of(action):
+        tracemalloc.start()
+        try:
+            action()
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    def measure():
+        def fit(rows):
+            make_trainer(exact(), max_steps=50).fit(Model(), DataLoader(ROWS[:1].expand(rows, -1), 8, shuffle=True))
+
+        fit(1000)  # imports and caches
+        ours = peak_of(lambda: fit(count)) - peak_of(lambda: fit(1000))
+        return ours / peak_of(lambda: torch.randperm(count).tolist())
+
+    first, second = run_ranks(2, measure)
+    assert 0.9 < first < 1.1
+    assert second < 0.1
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=3), st.integers(1, 9))

@@ -21,6 +21,7 @@ import lightning_distplug as dp
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.training.checkpoint import KEY
 from tests.ranks import RankFailure, run_ranks
+from tests.slurm import REQUEUE, Slurm, mocked_scontrol
 from tests.training.support import (
     OWN_DATA,
     ROWS,
@@ -295,6 +296,30 @@ def test_sigterm_on_one_rank_saves_a_checkpoint_that_resumes(tmp_path):
         own = numbers(shards(SIZES)[dist.get_rank()])
         assert model.seen == own[12:] + own
         assert_close(weights(model), by_hand(SIZES, accumulate=3))
+
+    run_ranks(2, check)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_slurms_requeue_signal_on_one_rank_saves_a_checkpoint_that_resumes(tmp_path, stream):
+    def fit(*callbacks, resume=None):
+        model, strategy = Watches(), dp.DistPlugStrategy(cluster_environment=Slurm())
+        trainer = make_trainer(strategy, callbacks=list(callbacks), default_root_dir=tmp_path, **OWN_DATA)
+        trainer.fit(model, stateful(stream), ckpt_path=resume)
+        return model
+
+    def signal_once(trainer):
+        if trainer.global_step == 2:  # rank 0 has run out of data
+            signal.raise_signal(REQUEUE)
+
+    def check():
+        with mocked_scontrol() as scontrol:
+            first = fit(on_rank_1("on_train_batch_start", signal_once))
+        assert scontrol.call_count == (dist.get_rank() == 0)
+        requeued = fit(resume="hpc")
+        own = numbers(shards(SIZES)[dist.get_rank()])
+        assert requeued.seen == own[12:] + own
+        assert_close([weights(first), weights(requeued)], [by_hand(SIZES)] * 2)
 
     run_ranks(2, check)
 

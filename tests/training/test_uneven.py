@@ -140,13 +140,21 @@ def test_sparse_gradients_and_a_caught_error():
     assert run_ranks(2, fit) == [[-1] * 4 + [-0.5] * 4 + [0] * 4 + [-0.5] * 4] * 2
 
 
-@pytest.mark.parametrize("name", ["recompute", "bf16_allreduce", "powersgd", "dgc", "localsgd", "lars", "sharding"])
+TOLERANCES = {"recompute": None, "compile": None, "sharding": None, "fp16_allreduce": 0.001, "bf16_allreduce": 0.01}
+
+
+@pytest.mark.parametrize("name", [*TOLERANCES, "powersgd", "dgc", "localsgd", "lars", "lamb"])
 def test_each_optimisation_keeps_the_ranks_together(name):
     from lightning_distplug import optimizations
 
+    class WithAdam(Model):
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
     def fit():
         chosen = {"powersgd": optimizations.PowerSGD(start_step=2), "recompute": optimizations.Recompute("net")}
-        model = Model(bad=[1, 4, 13])
+        chosen["compile"] = optimizations.Compile(backend="aot_eager")
+        model = (WithAdam if name == "lamb" else Model)(bad=[1, 4, 13])
         trainer = make_trainer(dp.DistPlugStrategy(optimizations=[chosen.get(name, name)]), **OWN_DATA)
         trainer.fit(model, own_loader([8, 16]))
         return weights(model), trainer.global_step
@@ -155,8 +163,8 @@ def test_each_optimisation_keeps_the_ranks_together(name):
     assert_close((first, steps), second, atol=0, rtol=0)
     assert steps == 8
     assert not torch.equal(first["0.weight"], make_net()[0].weight)
-    if name in ("recompute", "bf16_allreduce", "sharding"):
-        tolerance = 0.01 if name == "bf16_allreduce" else None
+    if name in TOLERANCES:
+        tolerance = TOLERANCES[name]
         assert_close(first, by_hand([8, 16], bad=[1, 4, 13]), atol=tolerance, rtol=tolerance)
 
 
