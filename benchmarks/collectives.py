@@ -15,7 +15,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 import lightning_distplug as dp
 from benchmarks import peers
 from benchmarks.collectives_growth import growth
-from benchmarks.measure import HOST_PLANES, Machine, median_times, ms, table, worst
+from benchmarks.measure import Machine, host_planes, median_times, ms, table, worst
 from tests.monai_peer import monai_helpers
 from tests.same import assert_same
 
@@ -95,7 +95,7 @@ def time_cases(device: torch.device, quick: bool) -> dict[str, dict[str, float]]
 
 def speed(machine: Machine, quick: bool, plot: Path | None) -> str:
     rows, limits, ratios = {}, {}, {}
-    planes = HOST_PLANES[:1] if quick else HOST_PLANES
+    planes = host_planes(quick)
     for plane, ranks in itertools.product(planes, machine.rank_counts([2] if quick else [2, 4, 8])):
         results = machine.run(ranks, time_cases, quick, host_plane=plane)
         for name, case in CASES.items():
@@ -103,11 +103,10 @@ def speed(machine: Machine, quick: bool, plot: Path | None) -> str:
             ours, bare = times.pop("ours"), times.pop("bare", None)
             peer = min(times, key=times.__getitem__)
             ratio = times[peer] / ours
-            shown = f"{ratio:.{2 if ratio < 2 else 1}f}x"
-            if plane == "sockets":
-                ratios[name, ranks] = ratio
-                rows[name, ranks] = [name, ranks, ms(ours), f"{peer} {ms(times[peer])}"]
-            rows[name, ranks].append(shown)
+            # The first plane gives the plot and the times. Each plane adds its ratio.
+            ratios.setdefault((name, ranks), ratio)
+            row = rows.setdefault((name, ranks), [name, ranks, ms(ours), f"{peer} {ms(times[peer])}"])
+            row.append(f"{ratio:.{2 if ratio < 2 else 1}f}x")
             if case.large:
                 limits.setdefault((name, ranks), [name, ranks, ms(ours), ms(bare)]).append(f"{ours / bare:.2f}x")
     if plot is not None:

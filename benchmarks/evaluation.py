@@ -1,5 +1,6 @@
 """Error and cost of exact evaluation, beside stock DDP."""
 
+import itertools
 from functools import partial
 
 import lightning.pytorch as pl
@@ -11,7 +12,17 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import lightning_distplug as dp
-from benchmarks.measure import Machine, beside_stock, median_times, ms, peak_bytes, table, times_by_round, worst
+from benchmarks.measure import (
+    Machine,
+    beside_stock,
+    host_planes,
+    median_times,
+    ms,
+    peak_bytes,
+    table,
+    times_by_round,
+    worst,
+)
 from tests.ranks import QUIET
 
 STRATEGIES = ("distplug", "ddp")
@@ -85,8 +96,8 @@ def time_validation(device: torch.device, machine: Machine, work: str, rounds: i
 
 def cost(machine: Machine, quick: bool) -> str:
     rows, counts = [], machine.rank_counts([2] if quick else [2, 4])
-    for work in WORK:
-        for ranks, plane in [*((count, "sockets") for count in counts), *([] if quick else [(counts[0], "gloo")])]:
+    for work, plane in itertools.product(WORK, host_planes(quick)):
+        for ranks in counts if plane == "sockets" else counts[:1]:
             rounds = 1 if quick else 200 // ranks
             found = worst(machine.run(ranks, time_validation, machine, work, rounds, host_plane=plane))
             ratios = [f"{found[name]:.3f}x" for name in ("ours", "stock again")]

@@ -18,7 +18,10 @@ import lightning_distplug as dp
 from lightning_distplug.collectives.transport import allocation, local_sockets
 from tests.ranks import run_ranks
 
-HOST_PLANES = "sockets", "gloo"  # ours on one machine, and on several
+
+def host_planes(quick: bool) -> list[str]:
+    """Return ours on one machine, then ours on several."""
+    return ["sockets"] if quick else ["sockets", "gloo"]
 
 
 class Machine:

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import lightning_distplug as dp
-from benchmarks.measure import HOST_PLANES, Machine, beside_stock, ms, now, table, worst
+from benchmarks.measure import Machine, beside_stock, host_planes, ms, now, table, worst
 from tests.ranks import QUIET
 
 BATCH = 24  # on each rank
@@ -87,8 +87,7 @@ def step_times(device: torch.device, machine: Machine, model: str, rounds: int) 
 
 def even_cost(machine: Machine, quick: bool) -> str:
     rows = []
-    planes = HOST_PLANES[:1] if quick else HOST_PLANES
-    for ranks, (model, side), plane in itertools.product(machine.rank_counts([2]), SIDES.items(), planes):
+    for ranks, (model, side), plane in itertools.product(machine.rank_counts([2]), SIDES.items(), host_planes(quick)):
         found = worst(machine.run(ranks, step_times, machine, model, 1 if quick else 100, host_plane=plane))
         ratios = [f"{found[name]:.3f}x" for name in ("uneven", "exact", "stock again")]
         rows.append([f"{model}, {side}x{side} images", ranks, plane, ms(found["stock"]), *ratios])
@@ -157,7 +156,7 @@ def run(devices: str, quick: bool) -> str:
     machine = Machine(devices)
     return f"""One training step on even data, with {BATCH} samples on each rank. What we add is fixed: two short
 messages between the hosts, and a third if a hook of yours runs after `training_step`. A ratio is the median over short
-epochs, each beside one of stock's.
+epochs, each beside one of stock's. An epoch counts with its mean step.
 
 {even_cost(machine, quick)}
 
