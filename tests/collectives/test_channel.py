@@ -14,11 +14,11 @@ from tests.ranks import run_ranks
 def rounds_of(call):
     """Return the bytes of each first round that `call` makes, and the number of its other rounds."""
     with (
-        mock.patch.object(LocalPlane, "all_to_all", autospec=True, side_effect=LocalPlane.all_to_all) as swap,
+        mock.patch.object(LocalPlane, "swap", autospec=True, side_effect=LocalPlane.swap) as swap,
         mock.patch.object(LocalPlane, "start", autospec=True, side_effect=LocalPlane.start) as transfer,
     ):
         call()
-    return [each.args[1].nbytes for each in swap.call_args_list], transfer.call_count
+    return [each.args[1].inbox.nbytes for each in swap.call_args_list], transfer.call_count
 
 
 def test_small_data_takes_one_round_trip():

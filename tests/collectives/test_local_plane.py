@@ -138,6 +138,17 @@ def test_a_late_rank_is_waited_for_until_the_groups_timeout_and_then_named():
     run_ranks(3, check)
 
 
+def test_a_rank_sleeps_through_a_long_wait():
+    def check():
+        dp.gather(None)
+        time.sleep(2 * dist.get_rank())
+        before = time.thread_time()
+        assert dp.gather([dist.get_rank()]) == [0, 1]
+        return time.thread_time() - before
+
+    assert run_ranks(2, check)[0] < 0.2
+
+
 @pytest.mark.parametrize("size", [1, 5_000_000])
 def test_a_rank_that_has_gone_is_named(size):
     def check():

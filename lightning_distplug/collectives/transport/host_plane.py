@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_distplug.collectives.attendance import unannounced
+from lightning_distplug.collectives.transport.slots import Slots
 
 Pairwise = Sequence[tuple[int, Tensor]]  # a global rank, and the bytes for or from it
 Wait = Callable[[], Any]
@@ -27,6 +28,9 @@ class HostPlane:
     def all_to_all(self, inbox: Tensor, outbox: Tensor) -> None:
         unannounced(self._backend.alltoall_base, inbox, outbox, [], []).wait()
 
+    def swap(self, slots: Slots) -> None:
+        self.all_to_all(slots.inbox, slots.outbox)
+
     def start(self, sends: Pairwise, receives: Pairwise) -> list[Wait]:
         """Start transfers, and return what to call to finish them."""
         # Sends come first. On gloo, one whose receive is posted already is written at once, which holds up the rest.
@@ -43,10 +47,10 @@ class StagedHostPlane:
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self._group, self._device = group, device
 
-    def all_to_all(self, inbox: Tensor, outbox: Tensor) -> None:
-        staged = torch.empty_like(inbox, device=self._device)
-        unannounced(dist.all_to_all_single, staged, outbox.to(self._device), group=self._group)
-        inbox.copy_(staged)
+    def swap(self, slots: Slots) -> None:
+        staged = torch.empty_like(slots.inbox, device=self._device)
+        unannounced(dist.all_to_all_single, staged, slots.outbox.to(self._device), group=self._group)
+        slots.inbox.copy_(staged)
 
     def start(self, sends: Pairwise, receives: Pairwise) -> list[Wait]:
         distinct = {id(tensor): tensor for _, tensor in sends}

@@ -5,17 +5,18 @@ import select
 import socket
 import struct
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 
 import torch.distributed as dist
-from torch import Tensor
 
 from lightning_distplug.collectives.group import name_ranks
 from lightning_distplug.collectives.payload.tensor_bytes import host_bytes
 from lightning_distplug.collectives.transport.host_plane import Pairwise, Wait
+from lightning_distplug.collectives.transport.slots import Slots
 
 Buffers = dict[int, list[memoryview]]  # by socket descriptor
 
@@ -23,8 +24,17 @@ Buffers = dict[int, list[memoryview]]  # by socket descriptor
 _LABEL = struct.Struct("?q")  # whether all ranks take part, and the length
 _MOST_BUFFERS = 1024  # in one system call
 _BUFFER_BYTES = 512 << 10  # for bytes on their way to one rank; fewer cost more turns, and more gain nothing
+_AWAKE_SECONDS = 0.002  # waking up costs more than a short message, and slows the work that follows
 _FIRST_WAIT_MS = 100  # before the group is asked for its timeout
 _LONGEST_WAIT_MS = 2**31 - 1  # that `poll` takes
+
+
+def _poll_awake(poll: "select.poll") -> list[tuple[int, int]]:
+    """Wait for a moment without sleeping. Whatever else wants the core goes first."""
+    deadline = time.perf_counter() + _AWAKE_SECONDS
+    while not (events := poll.poll(0)) and time.perf_counter() < deadline:
+        os.sched_yield()
+    return events
 
 
 class LocalPlane:
@@ -40,15 +50,13 @@ class LocalPlane:
             each.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
             weakref.finalize(self, each.close).atexit = False  # the user's exit handlers may still gather
 
-    def all_to_all(self, inbox: Tensor, outbox: Tensor) -> None:
-        incoming, outgoing = host_bytes(inbox), host_bytes(outbox)
-        size = len(incoming) // len(self._ranks)
+    def swap(self, slots: Slots) -> None:
         sends, receives = {}, {}
-        for start, rank in zip(range(0, len(incoming), size), self._ranks, strict=True):
+        for rank, (outgoing, incoming) in zip(self._ranks, slots.by_rank, strict=True):
             if (link := self._links.get(rank)) is None:
-                incoming[start : start + size] = outgoing[start : start + size]
+                incoming[:] = outgoing
             else:
-                sends[link], receives[link] = [outgoing[start : start + size]], [incoming[start : start + size]]
+                sends[link], receives[link] = [outgoing], [incoming]
         self._exchange(sends, receives, among_all=True)
 
     def start(self, sends: Pairwise, receives: Pairwise) -> list[Wait]:
@@ -80,7 +88,7 @@ class LocalPlane:
             if not self._advance(link, sends, os.writev):
                 poll.register(link, select.POLLOUT | select.POLLIN * (link in receives))
         while sends or receives:
-            for link, event in poll.poll(_FIRST_WAIT_MS) or self._wait_longer(poll, [*sends, *receives]):
+            for link, event in _poll_awake(poll) or poll.poll(_FIRST_WAIT_MS) or self._wait(poll, [*sends, *receives]):
                 sent = event != select.POLLIN and link in sends and self._advance(link, sends, os.writev)
                 received = event != select.POLLOUT and link in receives and self._advance(link, receives, os.readv)
                 if link in labels and (received or receives[link][0].obj is not labels[link][0]):
@@ -111,7 +119,7 @@ class LocalPlane:
         del pending[link]
         return True
 
-    def _wait_longer(self, poll: "select.poll", links: list[int]) -> list[tuple[int, int]]:
+    def _wait(self, poll: "select.poll", links: list[int]) -> list[tuple[int, int]]:
         limit = self._timeout() // timedelta(milliseconds=1)
         if not (events := poll.poll(min(max(limit - _FIRST_WAIT_MS, 0), _LONGEST_WAIT_MS))):
             late = sorted({self._rank_at[link] for link in links})

@@ -39,6 +39,12 @@ class Slots:
         with torch.inference_mode(False):  # they are used outside it too
             self.outbox, self.inbox = from_buffer(self._outgoing), from_buffer(self._incoming)
 
+    @functools.cached_property
+    def by_rank(self) -> list[tuple[memoryview, memoryview]]:
+        """Each rank's outgoing and incoming slot."""
+        spans = [slice(start - _LABEL.size, start + self.room) for start in self._starts]
+        return [(self._outgoing[span], memoryview(self._incoming)[span]) for span in spans]
+
     def write(self, messages: Sequence[Bytes], longest: int) -> None:
         for start, message in zip(self._starts, messages, strict=True):
             _LABEL.pack_into(self._outgoing, start - _LABEL.size, len(message), longest)
