@@ -3,6 +3,7 @@
 import itertools
 import random
 import statistics
+from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
@@ -60,21 +61,43 @@ class Timed(pl.LightningModule):
         return make_optimizer(self.net)
 
 
-def fit(machine: Machine, strategy: Any, loader: DataLoader, epochs: int = 1, **options: Any) -> Timed:
-    model = Timed()
+class Hooked(Timed):
+    """Our worst case: any hook after `training_step` costs a third message."""
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        pass
+
+
+class Syncing(Hooked):
+    """Stock makes a collective for each such value, and ours ride in the messages."""
+
+    def training_step(self, batch: Tensor) -> Tensor:
+        loss = super().training_step(batch)
+        self.log("mean_loss", loss, sync_dist=True)
+        return loss
+
+
+MODULES = {"plain": Timed, "a hook": Hooked, "a hook and `sync_dist`": Syncing}
+
+
+def fit(
+    machine: Machine, strategy: Any, loader: DataLoader, epochs: int = 1, module: str = "plain", **options: Any
+) -> Timed:
+    model = MODULES[module]()
     pl.Trainer(strategy=strategy, max_epochs=epochs, **machine.trainer_args(), **QUIET, **options).fit(model, loader)
     return model
 
 
-def step_times(device: torch.device, machine: Machine, model: str, rounds: int) -> dict[str, float]:
+def step_times(device: torch.device, machine: Machine, model: str, module: str, rounds: int) -> dict[str, float]:
     """Compare the mean time from one step's start to the next. The contenders take turns, a short epoch each."""
     ranks = dist.get_world_size()
     data = images(STEPS[model] * BATCH * ranks, SIDES[model])
+    fit_with = partial(fit, machine, module=module)
     contenders = {
-        "stock": lambda: fit(machine, "ddp", DataLoader(data, BATCH, shuffle=True)),
-        "stock again": lambda: fit(machine, "ddp", DataLoader(data, BATCH, shuffle=True)),
-        "uneven": lambda: fit(machine, "distplug", DataLoader(data, BATCH, shuffle=True)),
-        "exact": lambda: fit(machine, dp.DistPlugStrategy(exact_train=True), DataLoader(data, BATCH * ranks, True)),
+        "stock": lambda: fit_with("ddp", DataLoader(data, BATCH, shuffle=True)),
+        "stock again": lambda: fit_with("ddp", DataLoader(data, BATCH, shuffle=True)),
+        "uneven": lambda: fit_with("distplug", DataLoader(data, BATCH, shuffle=True)),
+        "exact": lambda: fit_with(dp.DistPlugStrategy(exact_train=True), DataLoader(data, BATCH * ranks, shuffle=True)),
     }
     times: dict[str, list[float]] = {name: [] for name in contenders}
     order = random.Random(0)
@@ -86,13 +109,14 @@ def step_times(device: torch.device, machine: Machine, model: str, rounds: int) 
 
 
 def even_cost(machine: Machine, quick: bool) -> str:
-    rows = []
-    for ranks, (model, side), plane in itertools.product(machine.rank_counts([2]), SIDES.items(), host_planes(quick)):
-        found = worst(machine.run(ranks, step_times, machine, model, 1 if quick else 100, host_plane=plane))
+    rows, cases = [], [*(("small", module) for module in MODULES), ("medium", "plain")]
+    for ranks, plane, (model, module) in itertools.product(machine.rank_counts([2]), host_planes(quick), cases):
+        found = worst(machine.run(ranks, step_times, machine, model, module, 1 if quick else 100, host_plane=plane))
         ratios = [f"{found[name]:.3f}x" for name in ("uneven", "exact", "stock again")]
-        rows.append([f"{model}, {side}x{side} images", ranks, plane, ms(found["stock"]), *ratios])
+        net = f"{model}, {SIDES[model]}x{SIDES[model]} images"
+        rows.append([net, module, ranks, plane, ms(found["stock"]), *ratios])
     columns = ["stock, ms", "ours", "`exact_train`", "stock again (the noise)"]
-    return table(["convolutional net", "ranks", "host plane", *columns], rows)
+    return table(["convolutional net", "module", "ranks", "host plane", *columns], rows)
 
 
 def own_share(rank: int, steps: list[int]) -> DataLoader:
