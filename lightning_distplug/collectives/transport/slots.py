@@ -38,6 +38,9 @@ class Slots:
         self._lengths, self._longest = words[:: size // 8], words[1 :: size // 8]
         with torch.inference_mode(False):  # they are used outside it too
             self.outbox, self.inbox = from_buffer(self._outgoing), from_buffer(self._incoming)
+            # Without a second owner, gloo's thread enters Python to let go of them, after the call has returned. If a
+            # loader forks just then, its worker never starts: a deadlock in older builds of Python 3.10 and 3.11.
+            self._second_owners = self.outbox.view(-1), self.inbox.view(-1)
 
     @functools.cached_property
     def by_rank(self) -> list[tuple[memoryview, memoryview]]:
