@@ -24,7 +24,7 @@ Buffers = dict[int, list[memoryview]]  # by socket descriptor
 _LABEL = struct.Struct("?q")  # whether all ranks take part, and the length
 _MOST_BUFFERS = 1024  # in one system call
 _BUFFER_BYTES = 512 << 10  # for bytes on their way to one rank; fewer cost more turns, and more gain nothing
-_AWAKE_SECONDS = 0.002  # waking up costs more than a short message, and slows the work that follows
+_AWAKE_SECONDS = 0.001  # waking up costs more than a short message, and slows the work that follows
 _FIRST_WAIT_MS = 100  # before the group is asked for its timeout
 _LONGEST_WAIT_MS = 2**31 - 1  # that `poll` takes
 
@@ -88,7 +88,8 @@ class LocalPlane:
             if not self._advance(link, sends, os.writev):
                 poll.register(link, select.POLLOUT | select.POLLIN * (link in receives))
         while sends or receives:
-            for link, event in _poll_awake(poll) or poll.poll(_FIRST_WAIT_MS) or self._wait(poll, [*sends, *receives]):
+            ready = _poll_awake(poll) if among_all else []  # in a long transfer, the other ranks need the cores
+            for link, event in ready or poll.poll(_FIRST_WAIT_MS) or self._wait_longer(poll, [*sends, *receives]):
                 sent = event != select.POLLIN and link in sends and self._advance(link, sends, os.writev)
                 received = event != select.POLLOUT and link in receives and self._advance(link, receives, os.readv)
                 if link in labels and (received or receives[link][0].obj is not labels[link][0]):
@@ -119,7 +120,7 @@ class LocalPlane:
         del pending[link]
         return True
 
-    def _wait(self, poll: "select.poll", links: list[int]) -> list[tuple[int, int]]:
+    def _wait_longer(self, poll: "select.poll", links: list[int]) -> list[tuple[int, int]]:
         limit = self._timeout() // timedelta(milliseconds=1)
         if not (events := poll.poll(min(max(limit - _FIRST_WAIT_MS, 0), _LONGEST_WAIT_MS))):
             late = sorted({self._rank_at[link] for link in links})
