@@ -129,17 +129,6 @@ def share(channel: Channel, call: str, value: Any) -> list[Any]:
     return [value if place == channel.me else pickle.loads(payload) for place, payload in enumerate(payloads)]
 
 
-def share_plain(channel: Channel, call: str, value: Any) -> list[Any]:
-    """`share` for numbers and strings in built-in containers, without its work for tensors. Every step calls this."""
-    digest = _header_format(call, (), 0)[0]
-    with preparing(channel, call):
-        message = digest + pickle.dumps(value) if channel.peers else digest
-    replies = channel.swap([message] * channel.size)
-    if any(reply[:_DIGEST_BYTES] != digest for reply in replies):
-        _reconcile(channel, call, {})
-    return [value if place == channel.me else pickle.loads(each[_DIGEST_BYTES:]) for place, each in enumerate(replies)]
-
-
 def _reconcile(channel: Channel, call: str, mine: Mapping[str, Fact] | str) -> dict[str, Fact]:
     """Compare all ranks' facts in full; a rank that failed sends its reason in their place."""
     messages = channel.swap([pickle.dumps((call, mine))] * channel.size)

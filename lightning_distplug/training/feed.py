@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from lightning_distplug.collectives.agreement import preparing, share, share_plain
+from lightning_distplug.collectives.agreement import preparing, share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.group import Group
 from lightning_distplug.collectives.payload.pickling import pickled
@@ -36,7 +36,7 @@ class Lineup(NamedTuple):
 
 def line_up(group: Group, offer: Offer, batch: Any) -> tuple[Lineup, Any]:
     """Return the step, and this rank's batch for it. Raise `StopIteration` if all ranks are out of data."""
-    offers = [Offer(*each) for each in share_plain(Channel(group), "the start of a training step", tuple(offer))]
+    offers = [Offer(*each) for each in share(Channel(group), "the start of a training step", tuple(offer))]
     if not any(each.fetched for each in offers):
         raise StopIteration
     lineup = Lineup([each.samples for each in offers], all(each.is_last for each in offers))

@@ -29,9 +29,6 @@ class StepValues:
         self._trainer, self._results = trainer, results
         self._own: dict[str, tuple[Tensor, Any]] = {}
         self._on_host = trainer.strategy.root_device.type == "cpu"
-        self._last_ways: list[Any] = []
-        self._keys: dict[str, StepKey] = {}
-        self._is_double = False
 
     def announce(self, samples: int | None) -> StepKeys:
         """A mean weighs the ranks by their `samples`, or by the `batch_size` that was logged; with `None`, alike."""
@@ -47,11 +44,9 @@ class StepValues:
         if len(announced) == 1 or not any(announced):
             return
         rank = self._trainer.global_rank
-        ways = [[(key, how) for key, (how, _) in each.items()] for each in announced]
-        if ways != self._last_ways:  # most steps log what the one before did
-            self._keys, self._last_ways = _all_keys(announced, rank), ways
-            self._is_double = any(StepKey(*how).double for each in ways for _, how in each)
-        keys, dtype = self._keys, torch.float64 if self._is_double else torch.float32
+        keys = _all_keys(announced, rank)
+        is_double = any(StepKey(*how).double for each in announced for how, _ in each.values())
+        dtype = torch.float64 if is_double else torch.float32
         table = None if self._on_host else self._table(len(announced), keys, dtype)
         merged: dict[Any, Tensor] = {}
         for column, (key, how) in enumerate(keys.items()):

@@ -11,7 +11,7 @@ import lightning.pytorch as pl
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 
-from lightning_distplug.collectives.agreement import require_same, share_plain
+from lightning_distplug.collectives.agreement import require_same, share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.group import Group
 from lightning_distplug.compat.metrics import forget_results
@@ -108,7 +108,7 @@ class Lockstep:
         return self._feed is not None and self._feed.splits
 
     def all_ranks(self, subject: str, value: Any) -> list[Any]:
-        return share_plain(Channel(self._group), subject, value)
+        return share(Channel(self._group), subject, value)
 
     def agree(self, place: str, value: Any = None) -> list[Any]:
         """Pool what one rank alone may have decided, and return each rank's `value`."""
