@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import lightning_distplug as dp
-from lightning_distplug.collectives.transport import allocation, local_sockets
+from lightning_distplug.collectives.transport import allocation, socket_mesh
 from tests.ranks import run_ranks
 
 
@@ -51,7 +51,7 @@ class Machine:
 
         def on_rank() -> Any:
             if host_plane == "gloo":
-                local_sockets.MOST_RANKS = 0
+                socket_mesh.MOST_RANKS = 0
             if self.accelerator == "cpu":
                 return function(torch.device("cpu"), *args)
             torch.cuda.set_device(self._gpus[dist.get_rank()])

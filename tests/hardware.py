@@ -25,7 +25,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_distplug.collectives.transport import local_sockets
+from lightning_distplug.collectives.transport import socket_mesh
 from tests.ranks import QUIET, run_ranks
 from tests.simgpu.build import build
 
@@ -100,7 +100,7 @@ class Simulated(Hardware):
         return Costs(device.host_syncs(), device.allocated_bytes(), list(backend.calls))
 
     def _prepare(self, rank, ranks):
-        local_sockets.MOST_RANKS = 0
+        socket_mesh.MOST_RANKS = 0
         for module in ("device", "backend", "batch_norm"):
             importlib.import_module(f"tests.simgpu.{module}")
 

@@ -19,7 +19,7 @@ def test_the_small_cases_pass_their_equality_checks():
     assert all("ours" in names and len(names) > 1 for names in first)
 
 
-@pytest.mark.parametrize(("name", "kind"), [("sockets", "LocalPlane"), ("gloo", "HostPlane")])
+@pytest.mark.parametrize(("name", "kind"), [("sockets", "SocketPlane"), ("gloo", "HostPlane")])
 def test_a_run_uses_the_host_plane_that_it_names(name, kind):
     found = Machine("cpu").run(2, lambda _: type(planes.host_plane(dist.group.WORLD, True)).__name__, host_plane=name)
     assert found == [kind, kind]

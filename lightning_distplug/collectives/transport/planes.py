@@ -13,8 +13,8 @@ from lightning_distplug.collectives.group import backend_device, membership
 from lightning_distplug.collectives.transport.device_plane import DevicePlane
 from lightning_distplug.collectives.transport.host_group import connect_host_group
 from lightning_distplug.collectives.transport.host_plane import HostPlane, StagedHostPlane
-from lightning_distplug.collectives.transport.local_plane import LocalPlane
-from lightning_distplug.collectives.transport.local_sockets import connect_locally
+from lightning_distplug.collectives.transport.socket_mesh import connect_sockets
+from lightning_distplug.collectives.transport.socket_plane import SocketPlane
 from lightning_distplug.compat.process_groups import store_of, timeout_of
 
 
@@ -23,7 +23,7 @@ class _Connections:
     """Each changes only in calls among all of the group's ranks, so all hold the same. None may refer to the group."""
 
     tried_to_connect: bool = False
-    host: HostPlane | LocalPlane | None = None
+    host: HostPlane | SocketPlane | None = None
     gradient_group: dist.ProcessGroup | None = None
     longest_messages: deque[int] = field(default_factory=lambda: deque([0], maxlen=2))
 
@@ -40,7 +40,7 @@ def longest_messages(group: dist.ProcessGroup) -> deque[int]:
     return _connections(group).longest_messages
 
 
-def host_plane(group: dist.ProcessGroup, all_present: bool) -> HostPlane | LocalPlane | StagedHostPlane:
+def host_plane(group: dist.ProcessGroup, all_present: bool) -> HostPlane | SocketPlane | StagedHostPlane:
     """Return the way for CPU bytes. Only a call among all of the group's ranks can connect one."""
     known = _connections(group)
     if all_present and not known.tried_to_connect:
@@ -56,26 +56,26 @@ def host_plane(group: dist.ProcessGroup, all_present: bool) -> HostPlane | Local
     return borrowed or StagedHostPlane(group, backend_device(group))
 
 
-def _connect(group: dist.ProcessGroup) -> HostPlane | LocalPlane | None:
+def _connect(group: dist.ProcessGroup) -> HostPlane | SocketPlane | None:
     """Return a plane that serves the host better than `group` itself, if there is one."""
     members, device_type = membership(group), backend_device(group).type
     if members.cpu_backend == "gloo":
-        return _local_plane(group, HostPlane(group, members.places), device_type)
+        return _socket_plane(group, HostPlane(group, members.places), device_type)
     if members.cpu_backend is not None:
         return None
     timeout = timeout_of(group, device_type)
     if (gloo := connect_host_group(group, store_of(group), timeout)) is None:
         return None
     plane = HostPlane(gloo, members.places, timeout)
-    return _local_plane(group, plane, device_type) or plane
+    return _socket_plane(group, plane, device_type) or plane
 
 
-def _local_plane(group: dist.ProcessGroup, gloo: HostPlane, device_type: str) -> LocalPlane | None:
+def _socket_plane(group: dist.ProcessGroup, gloo: HostPlane, device_type: str) -> SocketPlane | None:
     ranks, group_now = membership(group).ranks, weakref.proxy(group)
-    if sys.platform != "linux" or (sockets := connect_locally(gloo, group.rank(), len(ranks))) is None:
+    if sys.platform != "linux" or (sockets := connect_sockets(gloo, group.rank(), len(ranks))) is None:
         return None
     by_rank = {ranks[place]: each for place, each in sockets.items()}
-    return LocalPlane(by_rank, ranks, lambda: timeout_of(group_now, device_type))
+    return SocketPlane(by_rank, ranks, lambda: timeout_of(group_now, device_type))
 
 
 def device_plane(group: dist.ProcessGroup, device: torch.device, differentiable: bool) -> DevicePlane:

@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 import lightning_distplug as dp
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.collectives.transport import local_sockets, planes
+from lightning_distplug.collectives.transport import planes, socket_mesh
 from tests.collectives.test_planes import NOTHING, move_host_data
 from tests.hardware import only
 from tests.ranks import run_ranks
@@ -59,13 +59,13 @@ def test_sockets_leave_no_file_and_close_with_their_group():
 @pytest.mark.parametrize("backend", ["simccl", "cpu:gloo,sim:simccl"])
 def test_a_devices_ranks_use_sockets_too(hardware, backend):
     def check():
-        local_sockets.MOST_RANKS = 3
+        socket_mesh.MOST_RANKS = 3
         with hardware.costs() as costs:
             move_host_data()
         assert costs == NOTHING
         return plane_name()
 
-    assert hardware.run(3, check, backend=backend) == ["LocalPlane"] * 3
+    assert hardware.run(3, check, backend=backend) == ["SocketPlane"] * 3
 
 
 @pytest.mark.parametrize("obstacle", ["long path", "no folder", "bind", "connect", "accept", "too many ranks"])
@@ -74,7 +74,7 @@ def test_if_one_rank_cannot_connect_all_stay_on_gloo_without_a_word(obstacle):
         is_hindered, before = dist.get_rank() == 1, unix_sockets()
         folder = own_temporary_folder("x" * 120 if is_hindered and obstacle == "long path" else "tmp")
         if obstacle == "too many ranks":
-            local_sockets.MOST_RANKS = 2
+            socket_mesh.MOST_RANKS = 2
         elif is_hindered and obstacle == "no folder":
             tempfile.tempdir = str(folder / "missing")
         elif is_hindered and obstacle != "long path":
@@ -108,7 +108,7 @@ def test_any_transfers_arrive_whole_and_in_order():
             assert [(peer, landed.numpy().tobytes()) for peer, landed in receives] == expected
         return plane_name()
 
-    assert run_ranks(3, check) == ["LocalPlane"] * 3
+    assert run_ranks(3, check) == ["SocketPlane"] * 3
 
 
 def test_a_process_may_have_more_open_files_than_select_allows():
@@ -119,7 +119,7 @@ def test_a_process_may_have_more_open_files_than_select_allows():
         move_host_data()
         return plane_name()
 
-    assert run_ranks(2, check) == ["LocalPlane"] * 2
+    assert run_ranks(2, check) == ["SocketPlane"] * 2
 
 
 def test_a_late_rank_is_waited_for_until_the_groups_timeout_and_then_named():

@@ -37,7 +37,7 @@ def _poll_awake(poll: "select.poll") -> list[tuple[int, int]]:
     return events
 
 
-class LocalPlane:
+class SocketPlane:
     """Over `sockets`, one for each other global rank. `ranks` are the group's, in order."""
 
     def __init__(self, sockets: dict[int, socket.socket], ranks: list[int], timeout: Callable[[], timedelta]) -> None:

@@ -17,7 +17,7 @@ _ADDRESS_BYTES = 108  # the system's limit
 _GREETING_SECONDS = 30.0
 
 
-def connect_locally(plane: HostPlane, me: int, size: int) -> dict[int, socket.socket] | None:
+def connect_sockets(plane: HostPlane, me: int, size: int) -> dict[int, socket.socket] | None:
     """Return a socket for each other place in the group, or `None` on all ranks. They agree over `plane`.
 
     Trying is the test: a rank on another machine, or in another container, cannot connect.
