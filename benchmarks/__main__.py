@@ -31,8 +31,8 @@ Contenders take turns within one run, and a time is the slowest rank's median. E
 ranks than cores, a round trip also waits for the scheduler, so small payloads vary most between runs.
 
 All ranks share one machine. There our [host plane](collectives.md#two-planes) is Unix sockets, while the peers and
-DDP's gradients use the process group. Figures marked "gloo" come from a run without the sockets: the code that ranks
-on several machines run, though on no real network.
+DDP's gradients use the process group. Figures marked "TCP" come from a run with the plane of several machines, though
+on no real network. Those marked "gloo" come from one with the plane of more than 32 ranks.
 """
 
 

@@ -111,18 +111,18 @@ def speed(machine: Machine, quick: bool, plot: Path | None) -> str:
                 limits.setdefault((name, ranks), [name, ranks, ms(ours), ms(bare)]).append(f"{ours / bare:.2f}x")
     if plot is not None:
         draw(ratios, plot)
-    order, over_gloo = list(CASES), [f"with ours over {plane}" for plane in planes[1:]]
+    order, others = list(CASES), [f"ours on {plane}" for plane in planes[1:]]
     return "\n\n".join(
         [
             table(
-                ["work, per rank", "ranks", "ours, ms", "fastest peer, ms", "speed-up", *over_gloo],
+                ["work, per rank", "ranks", "ours, ms", "fastest peer, ms", "speed-up", *others],
                 sorted(rows.values(), key=lambda row: order.index(row[0])),
             ),
             "Against the bare exchange into a buffer that already exists, with sizes known and nothing checked. The "
             "bare shuffle sends each rank one block and permutes nothing; on the CPU, ours sends each wide row by "
             "itself.",
             table(
-                ["work, per rank", "ranks", "ours, ms", "bare, ms", "ratio", *over_gloo],
+                ["work, per rank", "ranks", "ours, ms", "bare, ms", "ratio", *others],
                 sorted(limits.values(), key=lambda row: order.index(row[0])),
             ),
         ]

@@ -97,7 +97,7 @@ def time_validation(device: torch.device, machine: Machine, work: str, rounds: i
 def cost(machine: Machine, quick: bool) -> str:
     rows, counts = [], machine.rank_counts([2] if quick else [2, 4])
     for work, plane in itertools.product(WORK, host_planes(quick)):
-        for ranks in counts if plane == "sockets" else counts[:1]:
+        for ranks in counts if plane == "Unix" else counts[:1]:
             rounds = 1 if quick else 200 // ranks
             found = worst(machine.run(ranks, time_validation, machine, work, rounds, host_plane=plane))
             ratios = [f"{found[name]:.3f}x" for name in ("ours", "stock again")]

@@ -15,13 +15,13 @@ import torch
 import torch.distributed as dist
 
 import lightning_distplug as dp
-from lightning_distplug.collectives.transport import allocation, socket_mesh
+from lightning_distplug.collectives.transport import allocation
+from tests.host_planes import HOST_PLANES, use_host_plane
 from tests.ranks import run_ranks
 
 
 def host_planes(quick: bool) -> list[str]:
-    """Return ours on one machine, then ours on several."""
-    return ["sockets"] if quick else ["sockets", "gloo"]
+    return HOST_PLANES[:1] if quick else HOST_PLANES
 
 
 class Machine:
@@ -46,12 +46,11 @@ class Machine:
         count = dist.get_world_size()
         return {"accelerator": self.accelerator, "devices": count if self.accelerator == "cpu" else self._gpus[:count]}
 
-    def run(self, ranks: int, function: Callable[..., Any], *args: Any, host_plane: str = "sockets") -> list[Any]:
+    def run(self, ranks: int, function: Callable[..., Any], *args: Any, host_plane: str = "Unix") -> list[Any]:
         """Return each rank's `function(device, *args)`."""
 
         def on_rank() -> Any:
-            if host_plane == "gloo":
-                socket_mesh.MOST_RANKS = 0
+            use_host_plane(host_plane)
             if self.accelerator == "cpu":
                 return function(torch.device("cpu"), *args)
             torch.cuda.set_device(self._gpus[dist.get_rank()])

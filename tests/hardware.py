@@ -25,7 +25,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_distplug.collectives.transport import socket_mesh
+from tests.host_planes import use_host_plane
 from tests.ranks import QUIET, run_ranks
 from tests.simgpu.build import build
 
@@ -84,7 +84,7 @@ class Hardware:
 
 
 class Simulated(Hardware):
-    """Its ranks act as if on a machine each, so that the host plane is tested over gloo as well as over sockets."""
+    """Its ranks keep their host plane on gloo, as in a large job, so that it is tested there as well as on sockets."""
 
     name = "sim"
     backend = "simccl"
@@ -100,7 +100,7 @@ class Simulated(Hardware):
         return Costs(device.host_syncs(), device.allocated_bytes(), list(backend.calls))
 
     def _prepare(self, rank, ranks):
-        socket_mesh.MOST_RANKS = 0
+        use_host_plane("gloo")
         for module in ("device", "backend", "batch_norm"):
             importlib.import_module(f"tests.simgpu.{module}")
 

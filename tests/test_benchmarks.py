@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from benchmarks import collectives, device_path, scaling
 from benchmarks.measure import Machine, beside_stock, peak_bytes
-from lightning_distplug.collectives.transport import planes
+from tests.collectives.test_socket_mesh import own_addresses, plane_name
 from tests.hardware import only
 
 
@@ -19,9 +18,9 @@ def test_the_small_cases_pass_their_equality_checks():
     assert all("ours" in names and len(names) > 1 for names in first)
 
 
-@pytest.mark.parametrize(("name", "kind"), [("sockets", "SocketPlane"), ("gloo", "HostPlane")])
+@pytest.mark.parametrize(("name", "kind"), [("Unix", ["Unix"]), ("TCP", ["127.0.0.1"]), ("gloo", "HostPlane")])
 def test_a_run_uses_the_host_plane_that_it_names(name, kind):
-    found = Machine("cpu").run(2, lambda _: type(planes.host_plane(dist.group.WORLD, True)).__name__, host_plane=name)
+    found = Machine("cpu").run(2, lambda _: plane_name() if name == "gloo" else own_addresses(), host_plane=name)
     assert found == [kind, kind]
 
 

@@ -5,7 +5,7 @@ from torch.utils._pytree import tree_map_only
 import lightning_distplug as dp
 from lightning_distplug.collectives import channel
 from lightning_distplug.collectives.gather.destination import parse_destination
-from lightning_distplug.collectives.transport import socket_mesh
+from tests.host_planes import use_host_plane
 
 
 def carried(data, source, target):
@@ -42,7 +42,7 @@ def on_ranks(request, hardware):
             if direct:
                 channel.SMALL_BYTES = channel.FEW_RANKS = 0
             if over_gloo:
-                socket_mesh.MOST_RANKS = 0
+                use_host_plane("gloo")
             if hardware.name != "cpu":
                 for name in ("gather", "shuffle", "unshuffle"):
                     setattr(dp, name, through_device(getattr(dp, name), hardware.device))

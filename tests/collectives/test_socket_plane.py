@@ -1,93 +1,47 @@
-"""Ranks on one machine talk over Unix sockets, and all stay on gloo if one cannot."""
+"""Moving bytes over sockets, of both kinds."""
 
-import gc
 import os
 import random
 import resource
 import signal
-import socket
-import tempfile
 import time
-import warnings
 from datetime import timedelta
-from pathlib import Path
 from unittest import mock
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
 import lightning_distplug as dp
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.collectives.transport import planes, socket_mesh
-from tests.collectives.test_planes import NOTHING, move_host_data
-from tests.hardware import only
-from tests.ranks import run_ranks
+from tests import ranks
+from tests.collectives.test_planes import move_host_data
+from tests.collectives.test_socket_mesh import plane_name
+from tests.host_planes import use_host_plane
 
 
-def plane_name():
-    return type(planes.host_plane(dist.group.WORLD, True)).__name__
+@pytest.fixture(params=["Unix", "TCP"])
+def run_ranks(request):
+    def prepare(rank, _):
+        use_host_plane(plane)
+        os.environ["RANK"] = str(rank)
+
+    plane = request.param
+    return lambda *args, **kwargs: ranks.run_ranks(*args, prepare=prepare, **kwargs)
 
 
-def own_temporary_folder(name="tmp"):
-    folder = Path(f"{name}{dist.get_rank()}").resolve()
-    folder.mkdir()
-    tempfile.tempdir = str(folder)
-    return folder
-
-
-def unix_sockets():
-    return len(psutil.Process().net_connections("unix"))
-
-
-def test_sockets_leave_no_file_and_close_with_their_group():
+def test_a_swap_sends_its_message_and_not_the_empty_room_of_its_slot(run_ranks):
     def check():
-        folder, before = own_temporary_folder(), unix_sockets()
-        group = dist.new_group([0, 1, 2])
-        move_host_data(group)
-        assert (unix_sockets() - before, list(folder.iterdir())) == (2, [])
-        dist.destroy_process_group(group)
-        del group
-        gc.collect()
-        assert unix_sockets() == before
+        dp.gather(None)
+        with mock.patch("os.writev", side_effect=os.writev) as write:
+            received = Channel().swap([b"x" * 100] * 2)
+        assert received == [b"x" * 100] * 2
+        return sum(len(buffer) for call in write.call_args_list for buffer in call.args[1])
 
-    run_ranks(3, check)
+    assert run_ranks(2, check) == [132, 132]  # with the stream's label and the slot's
 
 
-@only("sim")
-@pytest.mark.parametrize("backend", ["simccl", "cpu:gloo,sim:simccl"])
-def test_a_devices_ranks_use_sockets_too(hardware, backend):
-    def check():
-        socket_mesh.MOST_RANKS = 3
-        with hardware.costs() as costs:
-            move_host_data()
-        assert costs == NOTHING
-        return plane_name()
-
-    assert hardware.run(3, check, backend=backend) == ["SocketPlane"] * 3
-
-
-@pytest.mark.parametrize("obstacle", ["long path", "no folder", "bind", "connect", "accept", "too many ranks"])
-def test_if_one_rank_cannot_connect_all_stay_on_gloo_without_a_word(obstacle):
-    def check():
-        is_hindered, before = dist.get_rank() == 1, unix_sockets()
-        folder = own_temporary_folder("x" * 120 if is_hindered and obstacle == "long path" else "tmp")
-        if obstacle == "too many ranks":
-            socket_mesh.MOST_RANKS = 2
-        elif is_hindered and obstacle == "no folder":
-            tempfile.tempdir = str(folder / "missing")
-        elif is_hindered and obstacle != "long path":
-            mock.patch.object(socket.socket, obstacle, side_effect=FileNotFoundError).start()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            move_host_data()
-        return plane_name(), unix_sockets() - before, list(folder.iterdir()), list(map(str, caught))
-
-    assert run_ranks(3, check) == [("HostPlane", 0, [], [])] * 3
-
-
-def test_any_transfers_arrive_whole_and_in_order():
+def test_any_transfers_arrive_whole_and_in_order(run_ranks):
     """Some pairs have none, some more pieces than one system call takes, and some more bytes than a socket holds."""
 
     def check():
@@ -111,7 +65,7 @@ def test_any_transfers_arrive_whole_and_in_order():
     assert run_ranks(3, check) == ["SocketPlane"] * 3
 
 
-def test_a_process_may_have_more_open_files_than_select_allows():
+def test_a_process_may_have_more_open_files_than_select_allows(run_ranks):
     def check():
         resource.setrlimit(resource.RLIMIT_NOFILE, (2048, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
         for _ in range(1100):
@@ -122,7 +76,7 @@ def test_a_process_may_have_more_open_files_than_select_allows():
     assert run_ranks(2, check) == ["SocketPlane"] * 2
 
 
-def test_a_late_rank_is_waited_for_until_the_groups_timeout_and_then_named():
+def test_a_late_rank_is_waited_for_until_the_groups_timeout_and_then_named(run_ranks):
     def check():
         rank, hasty = dist.get_rank(), dist.new_group(timeout=timedelta(seconds=2))
         dp.gather(None, group=hasty)
@@ -138,7 +92,7 @@ def test_a_late_rank_is_waited_for_until_the_groups_timeout_and_then_named():
     run_ranks(3, check)
 
 
-def test_a_rank_sleeps_through_a_long_wait():
+def test_a_rank_sleeps_through_a_long_wait(run_ranks):
     def check():
         dp.gather(None)
         time.sleep(2 * dist.get_rank())
@@ -150,7 +104,7 @@ def test_a_rank_sleeps_through_a_long_wait():
 
 
 @pytest.mark.parametrize("size", [1, 5_000_000])
-def test_a_rank_that_has_gone_is_named(size):
+def test_a_rank_that_has_gone_is_named(run_ranks, size):
     def check():
         rank = int(os.environ["RANK"])
         dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
@@ -159,11 +113,11 @@ def test_a_rank_that_has_gone_is_named(size):
             with pytest.raises(dist.DistNetworkError, match="Connection closed by rank 1"):
                 Channel().transfer([(1, torch.ones(size))], [(1, torch.empty(size))])
 
-    run_ranks(2, check, backend=None, prepare=lambda rank, _: os.environ.update(RANK=str(rank)))
+    run_ranks(2, check, backend=None)
 
 
 @pytest.mark.parametrize("other_call", ["a swap", "a longer transfer"])
-def test_ranks_in_different_calls_do_not_take_each_others_bytes(other_call):
+def test_ranks_in_different_calls_do_not_take_each_others_bytes(run_ranks, other_call):
     def transfer(size):
         peer, content = 1 - dist.get_rank(), torch.ones(size, dtype=torch.uint8)
         Channel().transfer([(peer, content)], [(peer, content.clone())])
@@ -177,7 +131,7 @@ def test_ranks_in_different_calls_do_not_take_each_others_bytes(other_call):
     run_ranks(2, check)
 
 
-def test_a_signal_handler_may_run_during_a_call_but_cannot_make_one():
+def test_a_signal_handler_may_run_during_a_call_but_cannot_make_one(run_ranks):
     def check():
         rank, refusals = dist.get_rank(), []
 

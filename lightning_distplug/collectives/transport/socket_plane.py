@@ -1,4 +1,4 @@
-"""The host plane of ranks on one machine. The calling thread moves the bytes, where gloo would wake two others."""
+"""The host plane over a socket for each pair. The calling thread moves the bytes, where gloo would wake two others."""
 
 import os
 import select
@@ -23,7 +23,7 @@ Buffers = dict[int, list[memoryview]]  # by socket descriptor
 # A stream has no message boundaries, so each exchange says what it is: ranks in different calls must not pair up.
 _LABEL = struct.Struct("?q")  # whether all ranks take part, and the length
 _MOST_BUFFERS = 1024  # in one system call
-_BUFFER_BYTES = 512 << 10  # for bytes on their way to one rank; fewer cost more turns, and more gain nothing
+_UNIX_BUFFER_BYTES = 512 << 10  # for bytes on their way to one rank; fewer cost more turns, and more gain nothing
 _AWAKE_SECONDS = 0.001  # waking up costs more than a short message, and slows the work that follows
 _FIRST_WAIT_MS = 100  # before the group is asked for its timeout
 _LONGEST_WAIT_MS = 2**31 - 1  # that `poll` takes
@@ -47,16 +47,20 @@ class SocketPlane:
         self._unfinished = threading.Lock()  # stays held after an error, which leaves the streams out of step
         for each in sockets.values():
             each.setblocking(False)
-            each.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+            if each.family == socket.AF_UNIX:
+                each.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_BUFFER_BYTES)
+            else:  # TCP sizes its own buffers, but would hold a short message back
+                each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             weakref.finalize(self, each.close).atexit = False  # the user's exit handlers may still gather
 
     def swap(self, slots: Slots) -> None:
         sends, receives = {}, {}
         for rank, (outgoing, incoming) in zip(self._ranks, slots.by_rank, strict=True):
+            filled = slots.filled_part(outgoing)
             if (link := self._links.get(rank)) is None:
-                incoming[:] = outgoing
+                incoming[: len(filled)] = filled
             else:
-                sends[link], receives[link] = [outgoing], [incoming]
+                sends[link], receives[link] = [filled], [incoming]
         self._exchange(sends, receives, among_all=True)
 
     def start(self, sends: Pairwise, receives: Pairwise) -> list[Wait]:
@@ -72,16 +76,15 @@ class SocketPlane:
             buffers.setdefault(self._links[rank], []).append(host_bytes(tensor))
         return buffers
 
-    def _exchange(self, sends: Buffers, receives: Buffers, among_all: bool) -> None:
+    def _exchange(self, sends: Buffers, targets: Buffers, among_all: bool) -> None:
         if not self._unfinished.acquire(blocking=False):
             raise dist.DistError(
                 "An earlier collective on this group has not finished: it failed, was interrupted, or runs in another "
                 "thread. Make one call at a time on a group, and start the job again after a failure."
             )
-        poll, labels = select.poll(), {}
-        for link, buffers in receives.items():
-            labels[link] = bytearray(_LABEL.size), _LABEL.pack(among_all, sum(map(len, buffers)))
-            buffers.insert(0, memoryview(labels[link][0]))
+        poll, labels = select.poll(), {link: bytearray(_LABEL.size) for link in targets}
+        receives = {link: [memoryview(label)] for link, label in labels.items()}
+        for link in receives:
             poll.register(link, select.POLLIN)
         for link, buffers in list(sends.items()):
             buffers.insert(0, memoryview(_LABEL.pack(among_all, sum(map(len, buffers)))))
@@ -92,13 +95,23 @@ class SocketPlane:
             for link, event in ready or poll.poll(_FIRST_WAIT_MS) or self._wait_longer(poll, [*sends, *receives]):
                 sent = event != select.POLLIN and link in sends and self._advance(link, sends, os.writev)
                 received = event != select.POLLOUT and link in receives and self._advance(link, receives, os.readv)
-                if link in labels and (received or receives[link][0].obj is not labels[link][0]):
-                    self._require_same_call(link, *labels.pop(link))
+                if received and link in labels:
+                    receives[link] = self._room_for(link, labels.pop(link), targets[link], among_all)
+                    received = self._advance(link, receives, os.readv)
                 if link not in sends and link not in receives:
                     poll.unregister(link)
                 elif sent or received:
                     poll.modify(link, select.POLLOUT if received else select.POLLIN)
         self._unfinished.release()
+
+    def _room_for(self, link: int, label: bytearray, targets: list[memoryview], among_all: bool) -> list[memoryview]:
+        """Return where the bytes after `label` go. A transfer fills its targets, and a swap the start of its slot."""
+        theirs_is_among_all, length = _LABEL.unpack(label)
+        room = [targets[0][:length]] if among_all else targets
+        if theirs_is_among_all != among_all or length != sum(map(len, room)):
+            rank = self._rank_at[link]
+            raise dist.DistError(f"Rank {rank} is in another collective. Make the same calls in the same order.")
+        return room
 
     def _advance(self, link: int, pending: Buffers, move: Callable[[int, list[memoryview]], int]) -> bool:
         """Move what the socket takes or has, and say whether that was all."""
@@ -109,6 +122,8 @@ class SocketPlane:
             return False
         except ConnectionError:
             count = 0
+        except OSError as error:
+            raise dist.DistNetworkError(f"Rank {self._rank_at[link]} cannot be reached: {error}") from error
         if not count:
             rank = self._rank_at[link]
             raise dist.DistNetworkError(f"Connection closed by rank {rank}: it has failed, was killed, or has ended.")
@@ -126,8 +141,3 @@ class SocketPlane:
             late = sorted({self._rank_at[link] for link in links})
             raise dist.DistNetworkError(f"Timed out waiting {limit}ms for {name_ranks(late)}.")
         return events
-
-    def _require_same_call(self, link: int, label: bytearray, expected: bytes) -> None:
-        if label != expected:
-            rank = self._rank_at[link]
-            raise dist.DistError(f"Rank {rank} is in another collective. Make the same calls in the same order.")
