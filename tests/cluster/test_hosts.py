@@ -40,7 +40,7 @@ def test_sockets_take_the_network_that_gloo_takes(found_by, version):
     assert found == [("SocketPlane", [address_of(rank // 2, version)] * 3) for rank in range(4)]
 
 
-@pytest.mark.parametrize("host_name", ["unknown", "x" * 64], ids=["unknown", "too long"])
+@pytest.mark.parametrize("host_name", ["unknown", "no..domain"])
 def test_containers_whose_host_name_does_not_resolve_stay_on_gloo(host_name):
     def check():
         move_host_data()
