@@ -25,11 +25,8 @@ class HostPlane:
         self._backend, self._places = backend, places
         self._timeout = () if timeout is None else (timeout,)  # gloo's pairs keep the one that they connected with
 
-    def all_to_all(self, inbox: Tensor, outbox: Tensor) -> None:
-        unannounced(self._backend.alltoall_base, inbox, outbox, [], []).wait()
-
     def swap(self, slots: Slots) -> None:
-        self.all_to_all(slots.inbox, slots.outbox)
+        unannounced(self._backend.alltoall_base, slots.inbox, slots.outbox, [], []).wait()
 
     def start(self, sends: Pairwise, receives: Pairwise) -> list[Wait]:
         """Start transfers, and return what to call to finish them."""
