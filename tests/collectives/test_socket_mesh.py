@@ -48,6 +48,13 @@ def own_temporary_folder(name="tmp"):
     return folder
 
 
+def move_without_a_trace(folder):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        move_host_data()
+    assert (list(folder.iterdir()), list(map(str, caught))) == ([], [])
+
+
 @pytest.mark.parametrize("plane", ["Unix", "TCP"])
 def test_sockets_leave_no_file_or_listener_and_close_with_their_group(plane):
     def check():
@@ -83,11 +90,11 @@ def test_a_devices_ranks_use_sockets_too(hardware, backend, plane):
 @pytest.mark.parametrize("obstacle", [None, "long path", "no folder"])
 def test_tcp_serves_only_if_a_rank_has_no_unix_socket(obstacle):
     def check():
-        if dist.get_rank() == 1 and obstacle == "long path":
-            own_temporary_folder("x" * 120)
-        elif dist.get_rank() == 1 and obstacle == "no folder":
-            tempfile.tempdir = "missing"
-        move_host_data()
+        is_hindered = dist.get_rank() == 1
+        folder = own_temporary_folder("x" * 120 if is_hindered and obstacle == "long path" else "tmp")
+        if is_hindered and obstacle == "no folder":
+            tempfile.tempdir = str(folder / "missing")
+        move_without_a_trace(folder)
         return own_addresses()
 
     assert run_ranks(3, check) == [["127.0.0.1" if obstacle else "Unix"] * 2] * 3
@@ -95,10 +102,8 @@ def test_tcp_serves_only_if_a_rank_has_no_unix_socket(obstacle):
 
 def stays_on_gloo():
     folder, before = own_temporary_folder(), open_sockets().keys()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        move_host_data()
-    assert (plane_name(), list(folder.iterdir()), list(map(str, caught))) == ("HostPlane", [], [])
+    move_without_a_trace(folder)
+    assert plane_name() == "HostPlane"
     assert open_sockets().keys() == before
 
 
