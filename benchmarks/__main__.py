@@ -29,10 +29,7 @@ the root of a clone; `--only` redoes some sections, and `--devices cuda:0-3` run
 
 Contenders take turns within one run, and a time is the slowest rank's median. Each rank has one thread. With more
 ranks than cores, a round trip also waits for the scheduler, so small payloads vary most between runs.
-
-All ranks share one machine. There our [host plane](collectives.md#two-planes) is Unix sockets, while the peers and
-DDP's gradients use the process group. Figures marked "TCP" come from a run with the plane of several machines, though
-on no real network. Those marked "gloo" come from one with the plane of more than 32 ranks.
+All ranks share one machine, so no figure is from a real network.
 """
 
 

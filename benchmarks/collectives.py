@@ -1,6 +1,5 @@
 """Speed of `gather` and `shuffle`, and their section of the page."""
 
-import itertools
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 import lightning_distplug as dp
 from benchmarks import peers
 from benchmarks.collectives_growth import growth
-from benchmarks.measure import Machine, host_planes, median_times, ms, table, worst
+from benchmarks.measure import Machine, median_times, ms, table, worst
 from tests.monai_peer import monai_helpers
 from tests.same import assert_same
 
@@ -94,36 +93,32 @@ def time_cases(device: torch.device, quick: bool) -> dict[str, dict[str, float]]
 
 
 def speed(machine: Machine, quick: bool, plot: Path | None) -> str:
-    rows, limits, ratios = {}, {}, {}
-    planes = host_planes(quick)
-    for plane, ranks in itertools.product(planes, machine.rank_counts([2] if quick else [2, 4, 8])):
-        results = machine.run(ranks, time_cases, quick, host_plane=plane)
+    rows, limits, ratios = [], [], {}
+    for ranks in machine.rank_counts([2] if quick else [2, 4, 8]):
+        results = machine.run(ranks, time_cases, quick)
         for name, case in CASES.items():
             times = worst([each[name] for each in results])
             ours, bare = times.pop("ours"), times.pop("bare", None)
             peer = min(times, key=times.__getitem__)
-            ratio = times[peer] / ours
-            # The first plane gives the plot and the times. Each plane adds its ratio.
-            ratios.setdefault((name, ranks), ratio)
-            row = rows.setdefault((name, ranks), [name, ranks, ms(ours), f"{peer} {ms(times[peer])}"])
-            row.append(f"{ratio:.{2 if ratio < 2 else 1}f}x")
+            ratio = ratios[name, ranks] = times[peer] / ours
+            rows.append([name, ranks, ms(ours), f"{peer} {ms(times[peer])}", f"{ratio:.{2 if ratio < 2 else 1}f}x"])
             if case.large:
-                limits.setdefault((name, ranks), [name, ranks, ms(ours), ms(bare)]).append(f"{ours / bare:.2f}x")
+                limits.append([name, ranks, ms(ours), ms(bare), f"{ours / bare:.2f}x"])
     if plot is not None:
         draw(ratios, plot)
-    order, others = list(CASES), [f"ours on {plane}" for plane in planes[1:]]
+    order = list(CASES)
     return "\n\n".join(
         [
             table(
-                ["work, per rank", "ranks", "ours, ms", "fastest peer, ms", "speed-up", *others],
-                sorted(rows.values(), key=lambda row: order.index(row[0])),
+                ["work, per rank", "ranks", "ours, ms", "fastest peer, ms", "speed-up"],
+                sorted(rows, key=lambda row: order.index(row[0])),
             ),
             "Against the bare exchange into a buffer that already exists, with sizes known and nothing checked. The "
             "bare shuffle sends each rank one block and permutes nothing; on the CPU, ours sends each wide row by "
             "itself.",
             table(
-                ["work, per rank", "ranks", "ours, ms", "bare, ms", "ratio", *others],
-                sorted(limits.values(), key=lambda row: order.index(row[0])),
+                ["work, per rank", "ranks", "ours, ms", "bare, ms", "ratio"],
+                sorted(limits, key=lambda row: order.index(row[0])),
             ),
         ]
     )

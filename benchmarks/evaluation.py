@@ -1,6 +1,5 @@
 """Error and cost of exact evaluation, beside stock DDP."""
 
-import itertools
 from functools import partial
 
 import lightning.pytorch as pl
@@ -15,7 +14,6 @@ import lightning_distplug as dp
 from benchmarks.measure import (
     Machine,
     beside_stock,
-    host_planes,
     median_times,
     ms,
     peak_bytes,
@@ -95,14 +93,14 @@ def time_validation(device: torch.device, machine: Machine, work: str, rounds: i
 
 
 def cost(machine: Machine, quick: bool) -> str:
-    rows, counts = [], machine.rank_counts([2] if quick else [2, 4])
-    for work, plane in itertools.product(WORK, host_planes(quick)):
-        for ranks in counts if plane == "Unix" else counts[:1]:
+    rows = []
+    for work in WORK:
+        for ranks in machine.rank_counts([2] if quick else [2, 4]):
             rounds = 1 if quick else 200 // ranks
-            found = worst(machine.run(ranks, time_validation, machine, work, rounds, host_plane=plane))
+            found = worst(machine.run(ranks, time_validation, machine, work, rounds))
             ratios = [f"{found[name]:.3f}x" for name in ("ours", "stock again")]
-            rows.append([work, ranks, plane, ms(found["stock"]), *ratios])
-    return table(["validation of", "ranks", "host plane", "stock, ms", "ours", "stock again (the noise)"], rows)
+            rows.append([work, ranks, ms(found["stock"]), *ratios])
+    return table(["validation of", "ranks", "stock, ms", "ours", "stock again (the noise)"], rows)
 
 
 class Numbers(Dataset):

@@ -16,12 +16,7 @@ import torch.distributed as dist
 
 import lightning_distplug as dp
 from lightning_distplug.collectives.transport import allocation
-from tests.host_planes import HOST_PLANES, use_host_plane
 from tests.ranks import run_ranks
-
-
-def host_planes(quick: bool) -> list[str]:
-    return HOST_PLANES[:1] if quick else HOST_PLANES
 
 
 class Machine:
@@ -46,11 +41,10 @@ class Machine:
         count = dist.get_world_size()
         return {"accelerator": self.accelerator, "devices": count if self.accelerator == "cpu" else self._gpus[:count]}
 
-    def run(self, ranks: int, function: Callable[..., Any], *args: Any, host_plane: str = "Unix") -> list[Any]:
+    def run(self, ranks: int, function: Callable[..., Any], *args: Any) -> list[Any]:
         """Return each rank's `function(device, *args)`."""
 
         def on_rank() -> Any:
-            use_host_plane(host_plane)
             if self.accelerator == "cpu":
                 return function(torch.device("cpu"), *args)
             torch.cuda.set_device(self._gpus[dist.get_rank()])

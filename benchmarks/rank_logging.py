@@ -18,7 +18,7 @@ import lightning.pytorch as pl
 import torch.distributed as dist
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_distplug import RankFilter, RankLogging, parse_devices, rank_filter
+from lightning_distplug import RankFilter, RankLogging, parse_devices
 
 BASELINE = "plain `logging.Filter`"
 
@@ -40,21 +40,6 @@ def _filtered_in_group(handler: logging.Handler, backend: str) -> Iterator[None]
             yield
     finally:
         dist.destroy_process_group()
-
-
-@contextlib.contextmanager
-def _through_os_environ(handler: logging.Handler, name: str) -> Iterator[None]:
-    """`RankFilter` as it would be without `fast_environ`."""
-    plain = {
-        attribute: os.fsdecode(keys) if isinstance(keys, bytes | str) else tuple(map(os.fsdecode, keys))
-        for attribute, keys in vars(rank_filter).items()
-        if attribute in ("_RANK", "_LOCAL_RANK", "_SCHEDULER_RANK", "_NODE_RANK", "_NODE_SIZE")
-    }
-    with (
-        mock.patch.multiple(rank_filter, lookup=os.environ.get, **plain),
-        _filtered(handler, RankFilter(), **{name: "1"}),
-    ):
-        yield
 
 
 @contextlib.contextmanager
@@ -83,7 +68,6 @@ def run(devices: str = "cpu", quick: bool = False) -> str:
             f"`RankFilter`, no group, `{name}` set": partial(_filtered, handler, RankFilter(), **{name: "1"})
             for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID")
         },
-        "the last, if it used `os.environ.get`": partial(_through_os_environ, handler, "SLURM_PROCID"),
         "`RankLogging`": _under_callback,
     }
     micros: dict[str, list[float]] = {name: [] for name in cases}

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import lightning_distplug as dp
-from benchmarks.measure import Machine, beside_stock, host_planes, ms, now, table, worst
+from benchmarks.measure import Machine, beside_stock, ms, now, table, worst
 from tests.ranks import QUIET
 
 BATCH = 24  # on each rank
@@ -110,13 +110,13 @@ def step_times(device: torch.device, machine: Machine, model: str, module: str, 
 
 def even_cost(machine: Machine, quick: bool) -> str:
     rows, cases = [], [*(("small", module) for module in MODULES), ("medium", "plain")]
-    for ranks, plane, (model, module) in itertools.product(machine.rank_counts([2]), host_planes(quick), cases):
-        found = worst(machine.run(ranks, step_times, machine, model, module, 1 if quick else 100, host_plane=plane))
+    for ranks, (model, module) in itertools.product(machine.rank_counts([2]), cases):
+        found = worst(machine.run(ranks, step_times, machine, model, module, 1 if quick else 100))
         ratios = [f"{found[name]:.3f}x" for name in ("uneven", "exact", "stock again")]
         net = f"{model}, {SIDES[model]}x{SIDES[model]} images"
-        rows.append([net, module, ranks, plane, ms(found["stock"]), *ratios])
+        rows.append([net, module, ranks, ms(found["stock"]), *ratios])
     columns = ["stock, ms", "ours", "`exact_train`", "stock again (the noise)"]
-    return table(["convolutional net", "module", "ranks", "host plane", *columns], rows)
+    return table(["convolutional net", "module", "ranks", *columns], rows)
 
 
 def own_share(rank: int, steps: list[int]) -> DataLoader:

@@ -1,18 +1,16 @@
 """A logging filter that asks for the rank when a record arrives. Needs torch alone."""
 
 import logging
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
-from lightning_distplug.fast_environ import keys_of, lookup
-
-_RANK, _LOCAL_RANK = keys_of("RANK", "LOCAL_RANK")
-_SCHEDULER_RANK = keys_of("SLURM_PROCID", "JSM_NAMESPACE_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
-_NODE_RANK = keys_of("NODE_RANK", "GROUP_RANK", "SLURM_NODEID")
-_NODE_SIZE = keys_of("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE")
+_SCHEDULER_RANK = "SLURM_PROCID", "JSM_NAMESPACE_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"
+_NODE_RANK = "NODE_RANK", "GROUP_RANK", "SLURM_NODEID"
+_NODE_SIZE = "LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE"
 
 _HAS_GROUPS = dist.is_available()
 # The last group seen and this process's rank. The reference is weak so that a destroyed group can close its sockets.
@@ -86,24 +84,24 @@ def _current_rank() -> int:
             rank = dist.get_process_group_ranks(group)[group.rank()]
             _known = weakref.ref(group), rank
         return rank
-    if (text := lookup(_RANK)) and text.strip().isdigit():
-        return int(text)
-    if (text := lookup(_LOCAL_RANK)) and text.strip().isdigit():
-        return _rank_on_this_node(int(text))
-    scheduled = _first_number(_SCHEDULER_RANK)
+    if (launched := _first_number("RANK")) is not None:
+        return launched
+    if (local := _first_number("LOCAL_RANK")) is not None:
+        return _rank_on_this_node(local)
+    scheduled = _first_number(*_SCHEDULER_RANK)
     return _rank_on_this_node(0) if scheduled is None else scheduled
 
 
 def _rank_on_this_node(local_rank: int) -> int:
-    node = _first_number(_NODE_RANK)
+    node = _first_number(*_NODE_RANK)
     if not node:
         return local_rank
     # Lightning's own launcher does not tell the size of a node. The smallest possible one still keeps this from 0.
-    return node * (_first_number(_NODE_SIZE) or local_rank + 1) + local_rank
+    return node * (_first_number(*_NODE_SIZE) or local_rank + 1) + local_rank
 
 
-def _first_number(keys: tuple[Any, ...]) -> int | None:
-    for key in keys:
-        if (text := lookup(key)) and text.strip().isdigit():
+def _first_number(*names: str) -> int | None:
+    for name in names:
+        if (text := os.environ.get(name, "")).strip().isdigit():
             return int(text)
     return None

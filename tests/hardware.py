@@ -25,7 +25,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.host_planes import use_host_plane
 from tests.ranks import QUIET, run_ranks
 from tests.simgpu.build import build
 
@@ -84,8 +83,6 @@ class Hardware:
 
 
 class Simulated(Hardware):
-    """Its ranks keep their host plane on gloo, as in a large job, so that it is tested there as well as on sockets."""
-
     name = "sim"
     backend = "simccl"
     simulated = True
@@ -100,7 +97,6 @@ class Simulated(Hardware):
         return Costs(device.host_syncs(), device.allocated_bytes(), list(backend.calls))
 
     def _prepare(self, rank, ranks):
-        use_host_plane("gloo")
         for module in ("device", "backend", "batch_norm"):
             importlib.import_module(f"tests.simgpu.{module}")
 

@@ -5,7 +5,6 @@ import torch
 
 from benchmarks import collectives, device_path, scaling
 from benchmarks.measure import Machine, beside_stock, peak_bytes
-from tests.collectives.test_socket_mesh import own_addresses, plane_name
 from tests.hardware import only
 
 
@@ -16,12 +15,6 @@ def test_the_small_cases_pass_their_equality_checks():
     first, second = Machine("2xcpu").run(2, contenders)
     assert first == second
     assert all("ours" in names and len(names) > 1 for names in first)
-
-
-@pytest.mark.parametrize(("name", "kind"), [("Unix", ["Unix"]), ("TCP", ["127.0.0.1"]), ("gloo", "HostPlane")])
-def test_a_run_uses_the_host_plane_that_it_names(name, kind):
-    found = Machine("cpu").run(2, lambda _: plane_name() if name == "gloo" else own_addresses(), host_plane=name)
-    assert found == [kind, kind]
 
 
 def test_ratios_are_taken_round_by_round():

@@ -113,7 +113,7 @@ class Channel:
     def _swap_slots(self, slots: Slots, messages: Sequence[Bytes], longest: int) -> tuple[Sequence[int], int]:
         (slots.write if self.has_few_ranks else slots.write_many)(messages, longest)
         if self._all_present:
-            planes.host_plane(self._process_group, True).swap(slots)
+            planes.host_plane(self._process_group, True).start_swap(slots)()
         else:
             self.transfer(*(list(enumerate(box.chunk(self.size))) for box in (slots.outbox, slots.inbox)))
         return slots.labels()

@@ -1,8 +1,9 @@
-"""Ranks on hosts that share a network and no temporary folder."""
+"""Ranks on hosts that share only a network."""
 
 import os
+import time
+import warnings
 from datetime import timedelta
-from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
@@ -12,8 +13,7 @@ from torch.utils.data import DataLoader
 
 import lightning_distplug as dp
 from tests.cluster.hosts import INTERFACE, address_of, hosts, ip, move_to
-from tests.collectives.test_planes import move_host_data
-from tests.collectives.test_socket_mesh import own_addresses, plane_name
+from tests.collectives.host_data import move_host_data
 from tests.ranks import QUIET, run_ranks
 from tests.training.support import OWN_DATA, ROWS, Model, by_hand, make_trainer, own_loader, weights
 
@@ -31,24 +31,13 @@ def run_on_hosts(count, ranks_on_each, function, found_by="interface", version=4
 
 
 @pytest.mark.parametrize(("found_by", "version"), [("interface", 4), ("host name", 4), ("host name", 6)])
-def test_sockets_take_the_network_that_gloo_takes(found_by, version):
+def test_host_data_takes_the_network_that_the_job_takes(found_by, version):
     def check():
-        move_host_data()
-        return plane_name(), own_addresses()
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")  # the fallback would warn
+            move_host_data()
 
-    found = run_on_hosts(2, 2, check, found_by, version)
-    assert found == [("SocketPlane", [address_of(rank // 2, version)] * 3) for rank in range(4)]
-
-
-@pytest.mark.parametrize("host_name", ["unknown", "no..domain"])
-def test_containers_whose_host_name_does_not_resolve_stay_on_gloo(host_name):
-    def check():
-        move_host_data()
-        return plane_name()
-
-    os.environ.pop("GLOO_SOCKET_IFNAME", None)
-    with hosts(1) as (name,):
-        assert run_ranks(2, check, prepare=lambda *_: move_to(name, host_name)) == ["HostPlane"] * 2
+    run_on_hosts(2, 2, check, found_by, version)
 
 
 def test_uneven_and_exact_training():
@@ -58,31 +47,24 @@ def test_uneven_and_exact_training():
         uneven, exact = Model(bad=bad), Model()
         make_trainer(**OWN_DATA).fit(uneven, own_loader(sizes), DataLoader(ROWS[:5]))
         make_trainer(dp.DistPlugStrategy(exact_train=True)).fit(exact, DataLoader(ROWS[:23], 7), DataLoader(ROWS[:5]))
-        return plane_name(), weights(uneven), weights(exact)
+        return weights(uneven), weights(exact)
 
     results, alone = run_on_hosts(3, 1, train), Model()
     trainer = pl.Trainer(accelerator="cpu", max_epochs=2, **QUIET)
     trainer.fit(alone, DataLoader(ROWS[:23], 7), DataLoader(ROWS[:5]))
-    for plane, uneven, exact in results:
-        assert plane == "SocketPlane"
+    for uneven, exact in results:
         assert_close(uneven, by_hand(sizes, bad=bad))
         assert_close(exact, weights(alone))
 
 
-@pytest.mark.parametrize(
-    ("seconds", "message"), [(2, "Timed out waiting 2000ms for rank {}"), (60, "Rank {} cannot be reached")]
-)
-def test_a_cut_wire_ends_the_call_on_both_sides(seconds, message):
-    """Whichever gives up first, the group or TCP, the other rank is named."""
-
+def test_a_cut_wire_ends_the_call_on_both_sides():
     def check():
-        rank, group = dist.get_rank(), dist.new_group(timeout=timedelta(seconds=seconds))
+        group = dist.new_group(timeout=timedelta(seconds=2))
         dp.gather(None, group=group)
         dist.barrier()
-        if seconds > 2:
-            Path("/proc/sys/net/ipv4/tcp_retries2").write_text("2")  # this host's; by default it takes 15 minutes
+        time.sleep(0.2)  # the barrier's last message is on its way
         ip(f"link set {INTERFACE} down")
-        with pytest.raises(dist.DistNetworkError, match=message.format(1 - rank)):
-            dp.gather([rank], group=group)
+        with pytest.raises(RuntimeError, match="2000ms"):
+            dp.gather([dist.get_rank()], group=group)
 
     run_on_hosts(2, 1, check)

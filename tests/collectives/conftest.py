@@ -5,7 +5,6 @@ from torch.utils._pytree import tree_map_only
 import lightning_distplug as dp
 from lightning_distplug.collectives import channel
 from lightning_distplug.collectives.gather.destination import parse_destination
-from tests.host_planes import use_host_plane
 
 
 def carried(data, source, target):
@@ -33,7 +32,7 @@ def through_device(call, device):
     return wrapped
 
 
-@pytest.fixture(params=["inline", "direct", "direct over gloo"])
+@pytest.fixture(params=["inline", "direct"])
 def on_ranks(request, hardware):
     """`hardware.run` with the collectives' tensors on its device. "direct" puts no tensor inside a header."""
 
@@ -41,8 +40,6 @@ def on_ranks(request, hardware):
         def prepared():
             if direct:
                 channel.SMALL_BYTES = channel.FEW_RANKS = 0
-            if over_gloo:
-                use_host_plane("gloo")
             if hardware.name != "cpu":
                 for name in ("gather", "shuffle", "unshuffle"):
                     setattr(dp, name, through_device(getattr(dp, name), hardware.device))
@@ -50,7 +47,7 @@ def on_ranks(request, hardware):
 
         return hardware.run(world_size, prepared)
 
-    direct, over_gloo = request.param != "inline", request.param.endswith("gloo")
+    direct = request.param == "direct"
     return run
 
 

@@ -7,15 +7,15 @@ import torch.distributed as dist
 import lightning_distplug as dp
 from lightning_distplug.collectives import channel
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.collectives.transport.socket_plane import SocketPlane
+from lightning_distplug.collectives.transport.host_plane import HostPlane
 from tests.ranks import run_ranks
 
 
 def rounds_of(call):
     """Return the bytes of each first round that `call` makes, and the number of its other rounds."""
     with (
-        mock.patch.object(SocketPlane, "swap", autospec=True, side_effect=SocketPlane.swap) as swap,
-        mock.patch.object(SocketPlane, "start", autospec=True, side_effect=SocketPlane.start) as transfer,
+        mock.patch.object(HostPlane, "start_swap", autospec=True, side_effect=HostPlane.start_swap) as swap,
+        mock.patch.object(HostPlane, "start", autospec=True, side_effect=HostPlane.start) as transfer,
     ):
         call()
     return [each.args[1].inbox.nbytes for each in swap.call_args_list], transfer.call_count

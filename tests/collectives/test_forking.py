@@ -9,7 +9,6 @@ import torch
 from torch.utils.data import DataLoader
 
 import lightning_distplug as dp
-from tests.host_planes import use_host_plane
 from tests.ranks import QUIET, run_ranks
 
 
@@ -23,7 +22,7 @@ def entries_into_python():
 
 def test_gloos_threads_stay_out_of_python_after_our_messages():
     def check():
-        use_host_plane("gloo")
+        dp.gather(None)  # connects
         before = entries_into_python()
         for _ in range(300):
             dp.gather(torch.ones(100_000))
@@ -50,7 +49,6 @@ class Normalised(pl.LightningModule):
 @pytest.mark.slow
 def test_many_epochs_with_loader_workers_end():
     def check():
-        use_host_plane("gloo")
         loaders = [DataLoader(torch.randn(8, 2), 4, num_workers=1, timeout=20) for _ in range(2)]
         trainer = pl.Trainer(accelerator="cpu", devices=2, strategy="distplug", max_epochs=200, **QUIET)
         trainer.fit(Normalised(), *loaders)

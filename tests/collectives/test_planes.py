@@ -1,10 +1,13 @@
 """What goes over which plane, and what it costs there."""
 
+import contextlib
 import os
+import socket
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import timedelta
+from unittest import mock
 
 import lightning.pytorch as pl
 import numpy as np
@@ -19,7 +22,9 @@ from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.gather import gather_over
 from lightning_distplug.collectives.group import backend_device
 from lightning_distplug.collectives.transport import host_group
+from tests.collectives.host_data import move_host_data
 from tests.hardware import Costs, only
+from tests.ranks import run_ranks
 from tests.same import assert_same
 
 NOTHING = Costs(host_syncs=0, allocated_bytes=0, calls=[])
@@ -27,26 +32,6 @@ NOTHING = Costs(host_syncs=0, allocated_bytes=0, calls=[])
 
 def called(costs):
     return [call.op for call in costs.calls]
-
-
-def host_data(ranks):
-    return {
-        "small": torch.tensor(ranks, dtype=torch.int16),
-        "large": torch.tensor(ranks)[:, None].repeat(1, 100_000),
-        "array": np.array(ranks),
-        "text": [str(rank) * 50_000 for rank in ranks],
-    }
-
-
-def move_host_data(group=None):
-    ranks, rank = dist.get_process_group_ranks(group or dist.group.WORLD), dist.get_rank()
-    assert_same(dp.gather(host_data([rank]), group=group), host_data(ranks))
-    shuffled, permutation = dp.shuffle(host_data([rank] * 2), group=group)
-    order = permutation.indices.view(-1, 2)[ranks.index(rank)] // 2
-    assert_same(shuffled, host_data([ranks[place] for place in order]))
-    rows = torch.ones(2, requires_grad=True)
-    dp.gather(rows, sync_grads=True, group=group).sum().backward()
-    assert rows.grad.tolist() == [len(ranks)] * 2
 
 
 @only("sim")
@@ -161,7 +146,7 @@ def test_some_of_a_groups_ranks_use_the_host_plane_even_in_its_first_call(hardwa
     hardware.run(4, check)
 
 
-@only("sim")
+@only("cpu", "sim")
 def test_without_a_host_group_all_ranks_fall_back_and_one_warns(hardware):
     def check():
         host_group.CONNECT_SECONDS = 1
@@ -172,7 +157,7 @@ def test_without_a_host_group_all_ranks_fall_back_and_one_warns(hardware):
             move_host_data()
             if dist.get_rank():
                 assert gather_over(Channel(None, [1, 2]), [dist.get_rank()]) == [1, 2]
-        assert "all_to_all" in called(costs)
+        assert not hardware.simulated or "all_to_all" in called(costs)
         return [str(each.message) for each in caught]
 
     (warning,), *others = hardware.run(3, check)
@@ -200,6 +185,30 @@ def test_the_host_group_waits_as_long_as_its_group_and_no_longer(hardware):
                 dp.gather([rank], group=hasty)
 
     hardware.run(2, check)
+
+
+@pytest.mark.parametrize("left_by", [[0], [1], [1, 2], [0, 1], [0, 1, 2]])
+def test_ranks_meet_in_a_store_that_holds_the_keys_of_a_job_that_died(left_by):
+    """As after a restart under torchrun, whose agent keeps the store."""
+
+    def meet():
+        rank, store = dist.get_rank(), dist.FileStore("outlives", 3)
+        if rank in left_by:
+            with contextlib.suppress(dist.DistError):
+                host_group._meet(store, rank, 3, timedelta(seconds=0.3))
+        dist.barrier()
+        time.sleep(0.1 * (rank == 0))
+        return host_group._meet(store, rank, 3, timedelta(seconds=20))
+
+    assert run_ranks(3, meet) == [1 + (0 in left_by)] * 3
+
+
+def test_no_port_is_opened_but_gloos():
+    def check():
+        with mock.patch.object(socket, "socket", side_effect=AssertionError("a socket of our own")):
+            move_host_data()
+
+    run_ranks(2, check)
 
 
 class Branches(nn.Module):

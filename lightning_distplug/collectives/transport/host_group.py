@@ -1,8 +1,8 @@
-"""Connect a gloo group beside one whose backend serves devices only, or agree that it cannot be done."""
+"""Connect a gloo group for host data beside another group, or agree that it cannot be done."""
 
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -16,27 +16,29 @@ def connect_host_group(
 ) -> "dist.ProcessGroupGloo | None":
     """Return a gloo group of the same ranks, or `None` on all of them. They talk through the group's store alone."""
     rank, size = group.rank(), group.size()
-    # A store can outlive its group, and then still holds the last one's keys.
-    generation = store.add(f"distplug/connections/{rank}", 1)
-    store = dist.PrefixStore(f"distplug/host/{generation}", store)
+    store = dist.PrefixStore("distplug/host", store)
+    # First, so that a rank that is merely late does not use up the deadline.
+    store = dist.PrefixStore(str(_meet(store, rank, size, timeout)), store)
 
     def connect(limit: timedelta, prefix: str = "lasting") -> "dist.ProcessGroupGloo":
         return dist.ProcessGroupGloo(dist.PrefixStore(prefix, store), rank, size, limit)
 
-    _barrier(store, "arrived", size, timeout)  # a rank that is merely late must not use up the deadline
     deadline = timedelta(seconds=CONNECT_SECONDS + _SECONDS_PER_RANK * size)
     try:
         gloo = connect(deadline, "first")
     except Exception as error:
         store.compare_set("failure", "", f"rank {dist.get_rank()}: {error}")  # the first is the cause of the rest
-    _barrier(store, "tried", size, max(timeout, 2 * deadline))
+    store.add("tried", 1)
+    for _ in _polling(size, max(timeout, 2 * deadline)):
+        if store.add("tried", 0) == size:
+            break
     if not store.check(["failure"]):
         return with_timeout(gloo, timeout, connect)
     if rank == 0:
         warnings.warn(
-            "Gloo could not connect the ranks' hosts, so headers, objects and CPU tensors pass through the device, "
-            "which is slower. Set GLOO_SOCKET_IFNAME to a network interface that all hosts share, such as the one in "
-            f"NCCL_SOCKET_IFNAME. The first error was on {store.get('failure').decode(errors='replace')}",
+            "Gloo could not connect the ranks' hosts, so headers, objects and CPU tensors pass through the job's own "
+            "backend, which is slower. Set GLOO_SOCKET_IFNAME to a network interface that all hosts share, such as "
+            f"the one in NCCL_SOCKET_IFNAME. The first error was on {store.get('failure').decode(errors='replace')}",
             stacklevel=2,
         )
     return None
@@ -52,15 +54,33 @@ def with_timeout(
     return gloo
 
 
-def _barrier(store: dist.Store, name: str, size: int, timeout: timedelta) -> None:
-    """Poll, because `Store.wait` would keep other threads from the store, and signals from their handlers."""
+def _meet(store: dist.Store, rank: int, size: int, timeout: timedelta) -> int:
+    """Wait for all ranks, and return a number that no earlier meeting in this store had.
+
+    A store can outlive its group, as torchrun's does at a restart, with the keys of a meeting at any stage. Only a
+    living rank 0 closes a meeting, and one that it has closed has no room for a newcomer.
+    """
+    if rank == 0:
+        store.add("meetings", 1)
+    joined, ticket = None, 0
+    for _ in _polling(size, timeout):
+        if (meeting := store.add("meetings", 0)) != joined:
+            joined, ticket = meeting, store.add(f"{meeting}/arrived", 1)
+        if rank == 0 and store.add(f"{meeting}/arrived", 0) == size:
+            store.set(f"{meeting}/closed", "")
+        if ticket <= size and store.check([f"{meeting}/closed"]):
+            break
+    return meeting
+
+
+def _polling(size: int, timeout: timedelta) -> Iterator[None]:
+    """`Store.wait` would keep other threads from the store, and signals from their handlers."""
     end, pause = time.monotonic() + timeout.total_seconds(), 0.001
-    count = store.add(name, 1)
-    while count < size:
-        if time.monotonic() > end:
-            raise dist.DistError(
-                f"Only {count} of {size} ranks reached their first collective within {timeout}. "
-                "Make the call on every rank of the group."
-            )
+    while time.monotonic() < end:
+        yield
         time.sleep(pause)
-        count, pause = store.add(name, 0), min(2 * pause, 0.05 + size / 2000)
+        pause = min(2 * pause, 0.05 + size / 2000)
+    raise dist.DistError(
+        f"Not all {size} ranks reached their first collective within {timeout}. Make the call on every rank of the "
+        "group."
+    )

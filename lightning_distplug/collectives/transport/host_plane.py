@@ -25,8 +25,8 @@ class HostPlane:
         self._backend, self._places = backend, places
         self._timeout = () if timeout is None else (timeout,)  # gloo's pairs keep the one that they connected with
 
-    def swap(self, slots: Slots) -> None:
-        unannounced(self._backend.alltoall_base, slots.inbox, slots.outbox, [], []).wait()
+    def start_swap(self, slots: Slots) -> Wait:
+        return unannounced(self._backend.alltoall_base, slots.inbox, slots.outbox, [], []).wait
 
     def start(self, sends: Pairwise, receives: Pairwise) -> list[Wait]:
         """Start transfers, and return what to call to finish them."""
@@ -44,10 +44,10 @@ class StagedHostPlane:
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self._group, self._device = group, device
 
-    def swap(self, slots: Slots) -> None:
+    def start_swap(self, slots: Slots) -> Wait:
         staged = torch.empty_like(slots.inbox, device=self._device)
         unannounced(dist.all_to_all_single, staged, slots.outbox.to(self._device), group=self._group)
-        slots.inbox.copy_(staged)
+        return partial(slots.inbox.copy_, staged)
 
     def start(self, sends: Pairwise, receives: Pairwise) -> list[Wait]:
         distinct = {id(tensor): tensor for _, tensor in sends}

@@ -1,6 +1,5 @@
 """A group's two planes: the host's, for headers, objects and CPU tensors, and the device's. Made on first use."""
 
-import sys
 import weakref
 from collections import deque
 from dataclasses import dataclass, field
@@ -13,8 +12,6 @@ from lightning_distplug.collectives.group import backend_device, membership
 from lightning_distplug.collectives.transport.device_plane import DevicePlane
 from lightning_distplug.collectives.transport.host_group import connect_host_group
 from lightning_distplug.collectives.transport.host_plane import HostPlane, StagedHostPlane
-from lightning_distplug.collectives.transport.socket_mesh import connect_sockets
-from lightning_distplug.collectives.transport.socket_plane import SocketPlane
 from lightning_distplug.compat.process_groups import store_of, timeout_of
 
 
@@ -23,7 +20,7 @@ class _Connections:
     """Each changes only in calls among all of the group's ranks, so all hold the same. None may refer to the group."""
 
     tried_to_connect: bool = False
-    host: HostPlane | SocketPlane | None = None
+    host: HostPlane | None = None
     gradient_group: dist.ProcessGroup | None = None
     longest_messages: deque[int] = field(default_factory=lambda: deque([0], maxlen=2))
 
@@ -40,42 +37,27 @@ def longest_messages(group: dist.ProcessGroup) -> deque[int]:
     return _connections(group).longest_messages
 
 
-def host_plane(group: dist.ProcessGroup, all_present: bool) -> HostPlane | SocketPlane | StagedHostPlane:
+def host_plane(group: dist.ProcessGroup, all_present: bool) -> HostPlane | StagedHostPlane:
     """Return the way for CPU bytes. Only a call among all of the group's ranks can connect one."""
     known = _connections(group)
     if all_present and not known.tried_to_connect:
         known.tried_to_connect = True
         known.host = _connect(group)
-    if known.host is not None:
-        return known.host
-    members = membership(group)
-    if members.cpu_backend is not None:
-        return HostPlane(group, members.places)
     # Some of a group's ranks only ever talk in pairs, for which the default group's plane does as well.
-    borrowed = None if all_present else _connections(dist.group.WORLD).host  # type: ignore[arg-type]
-    return borrowed or StagedHostPlane(group, backend_device(group))
+    if plane := known.host or (None if all_present else _connections(dist.group.WORLD).host):  # type: ignore[arg-type]
+        return plane
+    members = membership(group)
+    return HostPlane(group, members.places) if members.cpu_backend else StagedHostPlane(group, backend_device(group))
 
 
-def _connect(group: dist.ProcessGroup) -> HostPlane | SocketPlane | None:
-    """Return a plane that serves the host better than `group` itself, if there is one."""
-    members, device_type = membership(group), backend_device(group).type
-    if members.cpu_backend == "gloo":
-        return _socket_plane(group, HostPlane(group, members.places), device_type)
-    if members.cpu_backend is not None:
+def _connect(group: dist.ProcessGroup) -> HostPlane | None:
+    """Even beside gloo: on a group of their own, our messages cannot pair up with the user's collectives."""
+    members = membership(group)
+    if members.cpu_backend not in (None, "gloo"):
         return None
-    timeout = timeout_of(group, device_type)
-    if (gloo := connect_host_group(group, store_of(group), timeout)) is None:
-        return None
-    plane = HostPlane(gloo, members.places, timeout)
-    return _socket_plane(group, plane, device_type) or plane
-
-
-def _socket_plane(group: dist.ProcessGroup, gloo: HostPlane, device_type: str) -> SocketPlane | None:
-    ranks, group_now = membership(group).ranks, weakref.proxy(group)
-    if sys.platform != "linux" or (sockets := connect_sockets(gloo, group.rank(), len(ranks))) is None:
-        return None
-    by_rank = {ranks[place]: each for place, each in sockets.items()}
-    return SocketPlane(by_rank, ranks, lambda: timeout_of(group_now, device_type))
+    timeout = timeout_of(group, backend_device(group).type)
+    gloo = connect_host_group(group, store_of(group), timeout)
+    return None if gloo is None else HostPlane(gloo, members.places, timeout)
 
 
 def device_plane(group: dist.ProcessGroup, device: torch.device, differentiable: bool) -> DevicePlane:

@@ -42,16 +42,6 @@ class Slots:
             # loader forks just then, its worker never starts: a deadlock in older builds of Python 3.10 and 3.11.
             self._second_owners = self.outbox.view(-1), self.inbox.view(-1)
 
-    @functools.cached_property
-    def by_rank(self) -> list[tuple[memoryview, memoryview]]:
-        """Each rank's outgoing and incoming slot."""
-        spans = [slice(start - _LABEL.size, start + self.room) for start in self._starts]
-        return [(self._outgoing[span], memoryview(self._incoming)[span]) for span in spans]
-
-    def filled_part(self, slot: memoryview) -> memoryview:
-        length, _ = _LABEL.unpack_from(slot)
-        return slot[: _LABEL.size + (length if length <= self.room else 0)]
-
     def write(self, messages: Sequence[Bytes], longest: int) -> None:
         for start, message in zip(self._starts, messages, strict=True):
             _LABEL.pack_into(self._outgoing, start - _LABEL.size, len(message), longest)
