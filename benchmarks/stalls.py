@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 import lightning_distplug as dp
 from benchmarks.measure import Machine, median_times, ms, now, table, worst
 from lightning_distplug.compat.run_progress import BatchCount
-from lightning_distplug.stalls.inquiry import Answer, Exchange
+from lightning_distplug.stalls.inquiry import Answer, StoreClient
 from lightning_distplug.stalls.places import FETCHING, WAITING, Place
 from lightning_distplug.stalls.progress import Progress
 from lightning_distplug.stalls.report import job_report
@@ -84,7 +84,7 @@ def report_on_simulated_ranks(ranks: int) -> tuple[str, float]:
     store, stop = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False), threading.Event()
     when = "epoch 3, training step 412"
     waiting = Place(WAITING, "model.py:40 in training_step", when, "the backward pass")
-    exchanges = [Exchange(store, rank, ranks, stop) for rank in range(ranks)]
+    exchanges = [StoreClient(store, rank, ranks, stop) for rank in range(ranks)]
     listening = dist.PrefixStore(exchanges[0]._prefix, store)
     for count, rank in enumerate(sorted(set(range(ranks)) - {5}), 1):
         place = Place(FETCHING, "data.py:88 in read_from_slow_disk", when) if rank == 2 else waiting

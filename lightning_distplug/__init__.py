@@ -15,6 +15,7 @@ from lightning_distplug.collectives.group import get_dist_device
 from lightning_distplug.collectives.permutation import Permutation
 from lightning_distplug.collectives.shuffle import shuffle, unshuffle
 from lightning_distplug.collectives.voxels import Voxels
+from lightning_distplug.data.own_loops import shard
 from lightning_distplug.devices import (
     DeviceSpec,
     RemoteDevice,
@@ -25,7 +26,6 @@ from lightning_distplug.devices import (
 )
 from lightning_distplug.lockstep.stand_in import is_stand_in
 from lightning_distplug.rank_filter import RankFilter
-from lightning_distplug.sharding.own_loops import shard
 from lightning_distplug.strategy.distplug import DistPlugStrategy
 from lightning_distplug.trainer import DistPlugTrainer
 

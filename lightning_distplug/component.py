@@ -1,24 +1,31 @@
 """How a feature plugs into the strategy."""
 
 from contextlib import ExitStack
+from typing import NamedTuple
 
 import lightning.pytorch as pl
 
 from lightning_distplug.collectives.group import Group
 
 
+class Groups(NamedTuple):
+    control: Group  # all ranks
+    data: Group  # this rank, and one with each other share of the samples
+
+
 class Component:
     """One feature's part in one run of a Trainer.
 
-    To act at a method of the strategy that `strategy/base.py` forwards, define a method of that name. It gets `proceed`
-    ahead of the usual arguments, and calls that to reach the next component and, last, Lightning's DDP.
+    To act at a method of the strategy that `strategy/` forwards, define a method of that name. It gets `proceed`
+    ahead of the usual arguments, and calls that to reach the next component and, last, Lightning's own.
 
     A component keeps getting calls after its run, as for a checkpoint that is saved then, until the next run starts.
     """
 
-    def __init__(self, trainer: pl.Trainer, group: Group) -> None:
+    def __init__(self, trainer: pl.Trainer, groups: Groups) -> None:
         self.trainer = trainer
-        self.group = group
+        self.groups = groups
+        self.group = groups.control
 
     def start(self, run: ExitStack) -> None:
         """Act once the process group exists. `run` closes at teardown, or with the exception that ends the run."""

@@ -8,14 +8,14 @@ from pytorch_lightning.strategies import DDPStrategy, StrategyRegistry
 
 import lightning_distplug as dp
 from lightning_distplug import *  # noqa: F403
-from lightning_distplug.strategy.base import StrategyBase
+from lightning_distplug.strategy.ddp import DDPMixin
 from lightning_distplug.trainer import TrainerBase
 
 __all__ = dp.__all__
 
 
-class DistPlugStrategy(StrategyBase, DDPStrategy):  # type: ignore[no-redef, misc]
-    __doc__ = StrategyBase.__doc__
+class DistPlugStrategy(DDPMixin, DDPStrategy):  # type: ignore[no-redef, misc]
+    __doc__ = DDPMixin.__doc__
 
 
 class DistPlugTrainer(TrainerBase, pl.Trainer):  # type: ignore[no-redef, misc]

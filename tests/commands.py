@@ -1,10 +1,12 @@
 """Run a real command line, with a deadline, and check that it leaves no process behind."""
 
 import contextlib
+import importlib
 import os
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -70,3 +72,11 @@ def run_command(command, cwd, *, env=None, deadline=180, succeeds=True):
     with Job(command, cwd, env) as job:
         assert (job.wait(deadline) == 0) == succeeds, job.output
         return job.output
+
+
+EXAMPLES = ROOT / "examples"
+
+
+def example(name):
+    sys.path.insert(0, str(EXAMPLES))
+    return importlib.import_module(name)

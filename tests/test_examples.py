@@ -1,5 +1,4 @@
 import csv
-import importlib
 import sys
 
 import pytest
@@ -7,15 +6,8 @@ import torch
 import torch.distributed as dist
 
 from lightning_distplug.cli import DistPlugCLI
-from tests.commands import ROOT
+from tests.commands import EXAMPLES, example
 from tests.ranks import run_ranks
-
-EXAMPLES = ROOT / "examples"
-
-
-def example(name):
-    sys.path.insert(0, str(EXAMPLES))
-    return importlib.import_module(name)
 
 
 def devices():

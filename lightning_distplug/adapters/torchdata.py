@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from lightning_distplug.compat.loaders import with_attributes
@@ -15,6 +16,10 @@ def without_position(loader: DataLoader) -> dict[str, Any]:
     return _NO_POSITION if hasattr(loader, "next_iter_state") else {}
 
 
+def has_position(loader: DataLoader) -> bool:
+    return any(vars(loader).get(name) for name in _NO_POSITION)
+
+
 def take_remaining_batches(restored: DataLoader, whole: DataLoader) -> Iterator[Any] | None:
     """Return the indices that `whole` has left from the position of `restored`, if it has one, and use that up."""
     state = getattr(restored, "next_iter_state", None)
@@ -24,7 +29,8 @@ def take_remaining_batches(restored: DataLoader, whole: DataLoader) -> Iterator[
         return None
     vars(restored).update(_NO_POSITION, _iterator=None)
     plain = {"worker_init_fn": None, "pin_memory": False, "persistent_workers": False, "collate_fn": _unchanged}
-    return iter(with_attributes(whole, dataset=_Indices(), **plain, **{**_NO_POSITION, "next_iter_state": state}))
+    with torch.random.fork_rng(devices=[]):  # the loader that loads them draws its seed too
+        return iter(with_attributes(whole, dataset=_Indices(), **plain, **{**_NO_POSITION, "next_iter_state": state}))
 
 
 class _Indices:

@@ -10,28 +10,45 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_distplug.collectives.agreement import share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.gather.destination import parse_destination
 from lightning_distplug.compat.loaders import is_indexed
 from lightning_distplug.compat.namespaces import require_namespace_of
-from lightning_distplug.compat.patches import Patch
 from lightning_distplug.compat.results import log_shared_values
 from lightning_distplug.compat.run_end import until_run_ends
-from lightning_distplug.compat.trainer_state import active_loaders, group_of, runs_in_child
+from lightning_distplug.compat.trainer_state import group_of, runs_in_child
+from lightning_distplug.data.fingerprint import Fingerprint
+from lightning_distplug.data.streams import StreamShard
 from lightning_distplug.lockstep.stand_in import is_stand_in
 from lightning_distplug.outputs.joining import Outputs
-from lightning_distplug.outputs.lists import known_samples
 from lightning_distplug.outputs.parent_process import ResultForParent
-from lightning_distplug.outputs.sample_order import Recorder, StreamRecorder, recorded, recorder_of
+from lightning_distplug.outputs.reader import Reader, copies_among, readers_of, recording
+from lightning_distplug.outputs.sample_order import recorded
 from lightning_distplug.outputs.stages import STAGES, read_stages, stage_of
-from lightning_distplug.sharding.streams import StreamShard
 
-_RECORDING = Patch(
-    "the strategy's `process_dataloader`", "`GatherOutputs` is set up", "It records each batch's indices."
-)
+
+class _Collecting:
+    """One loader's outputs on this rank."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self._fingerprint = reader, Fingerprint()
+        self._spans_ranks = reader.recorder is not None and reader.recorder.spans_ranks
+        self._outputs = Outputs(self._spans_ranks)
+
+    def add(self, output: Any, batch: Any) -> None:
+        self._outputs.add(*self._reader.read(output, batch))
+        if self._reader.may_have_copies:
+            self._fingerprint.add(output)
+
+    def join(self, channel: Channel, dst: str | int) -> Any:
+        if self._reader.may_have_copies:
+            own = self._reader.fingerprint, self._fingerprint.value
+            samples, outputs = zip(*share(channel, "GatherOutputs", own), strict=True)
+            if channel.me in copies_among(samples, outputs, "GatherOutputs"):
+                self._outputs = Outputs(self._spans_ranks)
+        return self._outputs.join(channel, dst)
 
 
 class GatherOutputs(pl.Callback):
@@ -50,7 +67,7 @@ class GatherOutputs(pl.Callback):
         self.dst = dst
         self._rank = parse_destination(dst).rank
         self._outputs: list[Any] = []
-        self._collecting: list[tuple[Outputs, Recorder | StreamRecorder | None]] = []
+        self._collecting: list[_Collecting] = []
         self._for_parent = ResultForParent()
         self._until_teardown = ExitStack()
 
@@ -66,12 +83,8 @@ class GatherOutputs(pl.Callback):
             raise ValueError(f"dst={self.dst!r} names no rank: there are {trainer.world_size}. Name a lower one.")
         self._for_parent.start_run(runs_in_child(trainer), replaces=stage_of(trainer) in self.stages)
         if stage_of(trainer) in self.stages:
-
-            def recording(process: Any) -> Any:
-                return lambda loader: process(loader if trainer.training else _recorded(loader))
-
             self._until_teardown = until_run_ends(trainer)
-            self._until_teardown.enter_context(_RECORDING.wrap(trainer.strategy, "process_dataloader", recording))
+            self._until_teardown.enter_context(recording(trainer, _recorded))
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._until_teardown.close()
@@ -90,19 +103,9 @@ class GatherOutputs(pl.Callback):
             self._outputs = []
 
     def _start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if stage_of(trainer) not in self.stages:
-            return
-        loaders, sequential = active_loaders(trainer)
-        recorders = [recorder_of(loader) for loader in loaders]
-        if not sequential:  # one step has a batch of each loader
-            if trainer.world_size > 1 and any(each is not None and each.pads for each in recorders):
-                rank_zero_warn(
-                    "GatherOutputs cannot take repeated samples out of, or sort, a CombinedLoader that is not "
-                    'sequential. Use strategy="distplug", which repeats none.'
-                )
-            recorders = [None]
-        self._outputs = []
-        self._collecting = [(Outputs(each is not None and each.spans_ranks), each) for each in recorders]
+        if stage_of(trainer) in self.stages:
+            self._outputs = []
+            self._collecting = [_Collecting(reader) for reader in readers_of(trainer, "GatherOutputs")]
 
     def _add(
         self,
@@ -114,16 +117,14 @@ class GatherOutputs(pl.Callback):
         dataloader_idx: int = 0,
     ) -> None:
         if self._collecting and not is_stand_in(trainer):
-            collected, recorder = self._collecting[dataloader_idx]
-            origin = None if recorder is None else recorder.origin(collected.steps)
-            collected.add(outputs, origin, known_samples(origin, batch))
+            self._collecting[dataloader_idx].add(outputs, batch)
 
     def _finish(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not self._collecting:
             return
         channel, collecting, self._collecting = Channel.open(group_of(trainer)), self._collecting, []
         holds = self._rank in (None, trainer.global_rank)
-        joined = [collected.join(channel, self.dst) for collected, _ in collecting]
+        joined = [collected.join(channel, self.dst) for collected in collecting]
         self._outputs = joined if holds else [None] * len(joined)
         if hasattr(pl_module, "on_outputs_gathered") and not trainer.sanity_checking:
             _log(trainer, self._call_hook(trainer, holds))

@@ -12,13 +12,13 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning_utilities.core.imports import RequirementCache
 
 from lightning_distplug.compat.namespaces import is_ours, require_namespace_of
-from lightning_distplug.compat.patches import Patch
 from lightning_distplug.compat.prediction import forget_seen_indices, keeps_predictions, seen_index_keeper
 from lightning_distplug.compat.run_end import until_run_ends
-from lightning_distplug.compat.trainer_state import active_loaders, group_of, run_store
+from lightning_distplug.compat.trainer_state import group_of, run_store
 from lightning_distplug.lockstep.stand_in import is_stand_in
 from lightning_distplug.outputs.progress_bar import JobProgress
-from lightning_distplug.outputs.sample_order import recorded, recorder_of
+from lightning_distplug.outputs.reader import readers_of, recording
+from lightning_distplug.outputs.sample_order import recorded
 from lightning_distplug.outputs.sources import Source, without_known
 from lightning_distplug.outputs.stages import read_stages, stage_of
 
@@ -26,11 +26,6 @@ if TYPE_CHECKING:
     from lightning_distplug.outputs.parquet.writing import FolderRun
 
 _PARQUET_EXTRA = RequirementCache("pyarrow>=17")
-_NUMBERING = Patch(
-    "the strategy's `process_dataloader`, for writing",
-    "`WriteOutputs` is set up",
-    "It numbers each batch's samples, and leaves out those that are on disk.",
-)
 
 
 class WriteOutputs(pl.Callback):
@@ -82,11 +77,7 @@ class WriteOutputs(pl.Callback):
         elif not self.resume:
             require_empty(self.folder, "stage=fit", group_of(trainer), trainer.global_rank)
         numbers = itertools.count()
-
-        def numbering(process: Any) -> Any:
-            return lambda loader: process(loader if trainer.training else self._prepare(trainer, loader, next(numbers)))
-
-        stack.enter_context(_NUMBERING.wrap(trainer.strategy, "process_dataloader", numbering))
+        stack.enter_context(recording(trainer, lambda loader: self._prepare(trainer, loader, next(numbers))))
         bar: Any = trainer.progress_bar_callback
         if trainer.predicting and getattr(bar, "is_enabled", False):  # it would show rank 0's batches alone
             self._replaces_bar = True
@@ -129,19 +120,12 @@ class WriteOutputs(pl.Callback):
         if stage_of(trainer) not in self.stages or trainer.sanity_checking:
             return
         run = self._run or self._claim(trainer, f"stage=fit/epoch={trainer.current_epoch}/step={trainer.global_step}")
-        loaders, sequential = active_loaders(trainer)
-        if not sequential:  # one step has a batch of each loader
-            if trainer.world_size > 1 and any(getattr(recorder_of(each), "pads", False) for each in loaders):
-                rank_zero_warn(
-                    "WriteOutputs cannot take repeated samples out of, or sort, a CombinedLoader that is not "
-                    'sequential. Use strategy="distplug", which repeats none.'
-                )
-            loaders = [None]
-        limits = trainer.num_predict_batches if trainer.predicting else [math.inf] * len(loaders)
+        readers = readers_of(trainer, "WriteOutputs")
+        limits = trainer.num_predict_batches if trainer.predicting else [math.inf] * len(readers)
         rank, ranks = trainer.global_rank, trainer.world_size
-        sources = [Source(loader, rank, ranks, limit) for loader, limit in zip(loaders, limits, strict=True)]
+        sources = [Source(reader, rank, ranks, limit) for reader, limit in zip(readers, limits, strict=True)]
         total = run.start(sources, self.rows_per_file)
-        self._index_keepers = [seen_index_keeper(trainer, loader) for loader in loaders]
+        self._index_keepers = [seen_index_keeper(trainer, reader.loader) for reader in readers]
         if trainer.predicting:
             store = run_store(trainer, "progress") if ranks > 1 else None
             done = sum(written.samples.size for written in run.found.by_loader.values())

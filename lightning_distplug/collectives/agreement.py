@@ -129,6 +129,23 @@ def share(channel: Channel, call: str, value: Any) -> list[Any]:
     return [value if place == channel.me else pickle.loads(payload) for place, payload in enumerate(payloads)]
 
 
+def send_each(channel: Channel, call: str, messages: Sequence[Bytes]) -> list[memoryview]:
+    """Send each rank its message, and return each rank's to us. Follows `preparing`, as `agree` does."""
+    return agree(channel, call, {}, (), [[message] for message in messages]).payloads
+
+
+def header_of(call: str) -> bytes:
+    """Return what a message of `call` starts with, if it has no facts and no numbers."""
+    return _header_format(call, (), 0)[0]
+
+
+def require_call(channel: Channel, call: str, messages: Sequence[Bytes]) -> None:
+    """Raise, as the other ranks' `agree` does, if one of them is in another call or has failed."""
+    header = header_of(call)
+    if any(message[: len(header)] != header for message in messages):
+        _reconcile(channel, call, {})
+
+
 def _reconcile(channel: Channel, call: str, mine: Mapping[str, Fact] | str) -> dict[str, Fact]:
     """Compare all ranks' facts in full; a rank that failed sends its reason in their place."""
     messages = channel.swap([pickle.dumps((call, mine))] * channel.size)

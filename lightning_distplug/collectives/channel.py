@@ -1,13 +1,13 @@
 """The ranks of one call, and what they can do: swap short messages, transfer CPU tensors, and reach their devices."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_distplug.collectives import group as groups
-from lightning_distplug.collectives.attendance import ROLL_CALL
+from lightning_distplug.collectives.participants import PARTICIPANTS, Kind
 from lightning_distplug.collectives.payload.tensor_bytes import Bytes, as_bytes, from_buffer
 from lightning_distplug.collectives.transport import planes
 from lightning_distplug.collectives.transport.device_plane import DevicePlane
@@ -43,9 +43,9 @@ class Channel:
         self._device_types = members.device_backends if self.peers and self._all_present else {}
 
     @classmethod
-    def open(cls, group: groups.Group = None) -> "Channel":
-        roll_call = None if group is groups.ALONE else ROLL_CALL.get()
-        return cls(group, None if roll_call is None else roll_call(group))
+    def open(cls, group: groups.Group = None, kind: Kind = "gather") -> "Channel":
+        participants = None if group is groups.ALONE else PARTICIPANTS.get()
+        return cls(group, None if participants is None else participants(group, kind))
 
     def stays_on_device(self, tensor: Tensor) -> bool:
         """Say whether `tensor` can travel on the device plane. If not, it takes the host plane."""
@@ -83,6 +83,21 @@ class Channel:
             )
         received[self.me] = messages[self.me]
         return received
+
+    def slots(self, use: str) -> Slots:
+        """Return buffers like those of the next `swap`, which only calls for the same `use` share."""
+        return slots_for(self.size, min(planes.longest_messages(self._process_group)), use)
+
+    def start_swap(self, slots: Slots, message: bytes) -> Callable[[], list[Bytes]]:
+        """Start sending all ranks a `message` that fits the `slots`, and return what waits for theirs."""
+        (slots.write if self.has_few_ranks else slots.write_many)([message] * self.size, len(message))
+        wait = planes.host_plane(self._process_group, True).start_swap(slots)
+
+        def messages() -> list[Bytes]:
+            wait()
+            return slots.read(slots.labels()[0])
+
+        return messages
 
     def transfer(self, sends: Transfers, receives: Transfers) -> None:
         """Move CPU tensors between pairs of ranks, in place. Both ends list a pair's tensors in the same order."""

@@ -1,11 +1,13 @@
 """Read and replace what a DataLoader draws its indices from, in the forms that Lightning leaves it in."""
 
 import copy
+import os
+from collections.abc import Sized
 from typing import Any
 
 import lightning.pytorch as pl
 from lightning.fabric.utilities.data import _set_sampler_epoch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
 from lightning_distplug.compat.namespaces import from_lightning, is_lightning
 
@@ -43,6 +45,13 @@ def for_prediction(trainer: pl.Trainer, loader: DataLoader) -> DataLoader:
     return with_attributes(loader, batch_sampler=wrapper(batch_sampler))
 
 
+def as_rebuilt_for_prediction(loader: DataLoader) -> DataLoader:
+    """Lightning passes a batch sampler to the constructor, which leaves the other attributes at their defaults."""
+    if loader.batch_sampler is None:
+        return loader
+    return with_attributes(loader, sampler=SequentialSampler(loader.dataset), batch_size=None, drop_last=False)  # type: ignore[arg-type]
+
+
 def with_attributes(loader: DataLoader, **attributes: Any) -> DataLoader:
     """Return a copy. Unlike Lightning's rebuilding, this asks nothing of a subclass's or batch sampler's signature."""
     twin = copy.copy(loader)
@@ -58,10 +67,36 @@ def wrapped_sampler(sampler: Any) -> Any:
     return sampler.dataset._sampler if is_wrapper else None
 
 
+def is_plain_distributed(sampler: object) -> bool:
+    return getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__
+
+
+def stock_sampler(trainer: Any, loader: DataLoader, sampler: Any, takes_each_once: bool) -> DistributedSampler | None:
+    """Return what Lightning puts in the place of an evaluation loader's `sampler`, for one rank, if it can."""
+    if not isinstance(sampler, Sized):
+        return None
+    shuffle = from_lightning(trainer, "utilities.data._is_dataloader_shuffled")(loader) and not trainer.overfit_batches
+    options: Any = {"num_replicas": 1, "rank": 0, "seed": int(os.getenv("PL_GLOBAL_SEED", "0"))}
+    if trainer.predicting and len(sampler):
+        wrapper = from_lightning(trainer, "overrides.distributed.UnrepeatedDistributedSamplerWrapper")
+        return wrapper(sampler, shuffle=shuffle, **options)
+    if takes_each_once:
+        return DistributedSampler(loader.dataset, shuffle=shuffle, **options)
+    wrapper = from_lightning(trainer, "trainer.connectors.data_connector.DistributedSamplerWrapper")
+    return wrapper(sampler, shuffle=False, **options)
+
+
+def rebuilt_with(trainer: pl.Trainer, loader: DataLoader, sampler: Any) -> DataLoader | None:
+    """Return `loader` with a batch sampler of its own class built anew around `sampler`, if Lightning can do that."""
+    plain = with_attributes(loader, batch_sampler=index_sampler(loader))
+    resolve = from_lightning(trainer, "utilities.data._dataloader_init_kwargs_resolve_sampler")
+    try:
+        return with_index_sampler(loader, resolve(plain, sampler)["batch_sampler"])
+    except Exception:  # it calls the user's `__init__` with arguments that this need not take
+        return None
+
+
 def pads(sampler: object) -> bool:
     """Return whether `sampler` deals out samples in turn and repeats the first ones to fill the last round."""
     order = getattr(type(sampler), "__iter__", None)
-    return (
-        order is DistributedSampler.__iter__
-        or getattr(order, "__qualname__", "") == "DistributedSamplerWrapper.__iter__"
-    )
+    return is_plain_distributed(sampler) or getattr(order, "__qualname__", "") == "DistributedSamplerWrapper.__iter__"

@@ -1,12 +1,15 @@
 """Lightning's evaluation and prediction loops, reporting to an observer at the points where ranks must agree."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import lightning.pytorch as pl
-import torch
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities.combined_loader import _shutdown_workers_and_reset_iterator
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from lightning_distplug.compat.loaders import for_prediction, is_indexed
 from lightning_distplug.compat.namespaces import extended
@@ -15,40 +18,59 @@ from lightning_distplug.compat.results import LocalResults, local_results
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops import _EvaluationLoop, _PredictionLoop
+    from lightning.pytorch.utilities import CombinedLoader
 else:
-    _EvaluationLoop = _PredictionLoop = object  # `extended` supplies the loop's own class
+    _EvaluationLoop = _PredictionLoop = CombinedLoader = object  # `extended` supplies the object's own class
 
-_LOOP = Patch(
-    "the evaluation loop's class and logged results",
-    "exact evaluation",
-    "Lightning syncs each logged key by itself, in each rank's own order. The new class extends the loop's own.",
+LOOPS = Patch(
+    "the loops' classes, and their logged results",
+    "exact evaluation, uneven training",
+    "Each rank would decide alone when to end, validate or stop, and sync each logged key in its own order.",
 )
-_LOADERS = Patch(
+LOADERS = Patch(
     "the Trainer's preparation of loaders",
-    "evaluation loaders are set up",
+    "they are set up",
     "Lightning would pad the data, and refuse a rank that has none.",
 )
 
 
-class StartOver(BaseException):
-    """Raised on all ranks during the first step, to run the steps anew. The user's `except Exception` lets it by."""
-
-
 class Observer(Protocol):
     def prepare_loader(self, loader: Any, as_on_one_device: Callable[[Any], Any]) -> Any: ...
-    def on_loaders_prepared(self) -> None: ...
-    def before_iterating(self, again: bool) -> None: ...
+    def on_loaders_prepared(self, loaders: list[Any]) -> list[Any]: ...
+    def before_iterating(self, loaders: list[Any]) -> list[Any]: ...
     def running(self) -> AbstractContextManager[None]: ...
     def before_start_hooks(self) -> None: ...
-    def before_steps(self, again: bool) -> None: ...
+    def before_steps(self) -> None: ...
     def before_step(self, batch: Any, loader_index: int) -> None: ...
     def batch_number(self, loader: int, step: int) -> int: ...
+    def batch_indices(self, loader: Any) -> Any: ...
     def after_steps(self) -> None: ...
-    def epoch_end_hooks(self) -> AbstractContextManager[Any]: ...
     def after_epoch_end_hooks(self) -> None: ...
 
 
 _Observer = TypeVar("_Observer", bound=Observer)
+
+
+class _Passes(CombinedLoader):
+    """What the loop's fetcher draws from. Its entries have a `loader`, and say whether each `is_planned`."""
+
+    @property
+    def limits(self) -> Any:
+        return self._limits
+
+    @limits.setter
+    def limits(self, limits: Any) -> None:
+        self._limits = [
+            math.inf if each.is_planned else limit for each, limit in zip(self.flattened, limits, strict=True)
+        ]
+
+    def reset(self) -> None:
+        super().reset()
+        for each in self.flattened:
+            _shutdown_workers_and_reset_iterator(each.loader)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return type(None), ()  # a spawned loader worker may get a pickle of the Trainer
 
 
 class ObservedLoop:
@@ -57,11 +79,9 @@ class ObservedLoop:
     observer: Observer
     trainer: pl.Trainer
     _combined_loader: Any
-    batch_counts: list[int | float]  # after limits; Lightning iterates no further
+    _data_fetcher: Any
+    batch_counts: list[int | float]  # after limits, as the progress bar shows them
     stage: RunningStage
-    results: LocalResults | None
-    batch_progress: Any
-    _is_starting_over = False
 
     @property
     def is_sequential(self) -> bool:
@@ -75,9 +95,13 @@ class ObservedLoop:
     def limit(self) -> int | float:
         return getattr(self.trainer, f"limit_{self.stage.dataloader_prefix}_batches")
 
+    @property
+    def steps_fetch_for_themselves(self) -> bool:
+        prefix = self.stage.dataloader_prefix
+        step = getattr(self.trainer.lightning_module, f"{'validation' if prefix == 'val' else prefix}_step")
+        return is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
+
     def setup_data(self) -> None:
-        if self._is_starting_over:
-            return
         connector, prepared = self.trainer._data_connector, []
         stock = connector._prepare_dataloader
 
@@ -85,7 +109,7 @@ class ObservedLoop:
             def as_on_one_device(loader: Any) -> Any:
                 if mode == RunningStage.PREDICTING and is_indexed(loader) and loader.batch_size is not None:
                     return for_prediction(self.trainer, loader)
-                with _LOADERS.set(self.trainer._accelerator_connector, "use_distributed_sampler", False):
+                with LOADERS.set(self.trainer._accelerator_connector, "use_distributed_sampler", False):
                     return stock(loader, shuffle, mode)
 
             if mode == RunningStage.TRAINING:  # a loader hook may ask for `estimated_stepping_batches`
@@ -94,38 +118,37 @@ class ObservedLoop:
             return self.observer.prepare_loader(dataloader, as_on_one_device)
 
         with (
-            _LOADERS.set(connector, "_prepare_dataloader", prepare),
-            _LOADERS.set(self.trainer.lightning_module, "allow_zero_length_dataloader_with_multiple_devices", True),
+            LOADERS.set(connector, "_prepare_dataloader", prepare),
+            LOADERS.set(self.trainer.lightning_module, "allow_zero_length_dataloader_with_multiple_devices", True),
         ):
             super().setup_data()  # type: ignore[misc]
         if prepared:
-            self.observer.on_loaders_prepared()
+            self._combined_loader.flattened = self.observer.on_loaders_prepared(list(self._combined_loader.flattened))
 
     def run(self) -> Any:
         with self.observer.running():
-            progress = self.batch_progress.state_dict()
-            try:
-                return super().run()  # type: ignore[misc]
-            except StartOver:
-                self.batch_progress.load_state_dict(progress)
-                self.trainer._logger_connector.epoch_end_reached()
-                if self.results is not None:
-                    self.results.forget_steps()
-            with _LOOP.set(self, "_is_starting_over", True):
-                return super().run()  # type: ignore[misc]
+            return super().run()  # type: ignore[misc]
 
     def run_stand_in(self, batch: Any, step: int, loader: int) -> None:
         raise NotImplementedError
 
     def reset(self) -> None:
-        self.observer.before_iterating(self._is_starting_over)
-        super().reset()  # type: ignore[misc]
+        seen, self._data_fetcher = self._combined_loader, None
+        passes: Any = object.__new__(extended(type(seen), _Passes))
+        vars(passes).update(vars(seen), _iterator=None)
+        passes.flattened = self.observer.before_iterating(seen.flattened)
+        with LOOPS.set(self, "_combined_loader", passes):
+            super().reset()  # type: ignore[misc]
+
+    def recount(self) -> None:
+        """Call this when a pass has a new length."""
+        if self._data_fetcher is not None and self._data_fetcher.length is not None:
+            self._data_fetcher.length = sized_len(self._data_fetcher.combined_loader)
 
     def on_run_start(self) -> None:
-        if not self._is_starting_over:
-            self.observer.before_start_hooks()
-            super().on_run_start()  # type: ignore[misc]
-        self.observer.before_steps(self._is_starting_over)
+        self.observer.before_start_hooks()
+        super().on_run_start()  # type: ignore[misc]
+        self.observer.before_steps()
 
     def on_run_end(self) -> Any:
         self.observer.after_steps()
@@ -142,15 +165,12 @@ class ObservedEvaluationLoop(ObservedLoop, _EvaluationLoop):
         return self._stage
 
     @property
-    def results(self) -> LocalResults:  # type: ignore[override]
+    def results(self) -> LocalResults:
         assert isinstance(self._results, LocalResults)
         return self._results
 
     def logger_step(self, index: int) -> int:
         return self._seen_batches_per_dataloader[index]
-
-    def log_step_values(self, values: dict[str, float], step: int) -> None:
-        self.trainer._logger_connector.log_metrics({name: torch.tensor(each) for name, each in values.items()}, step)
 
     def select_loader(self, index: int) -> None:
         """Point the results at a loader, as its first batch would have."""
@@ -171,20 +191,18 @@ class ObservedEvaluationLoop(ObservedLoop, _EvaluationLoop):
 
     def run_stand_in(self, batch: Any, step: int, loader: int) -> None:
         progress, logged_steps = self.batch_progress.state_dict(), self.logger_step(loader)
-        self.results.forget_step_values()
+        self.results.start_step(is_stand_in=True)
         super()._evaluation_step(batch, step, loader, None)
         self.batch_progress.load_state_dict(progress)
         self._seen_batches_per_dataloader[loader] = logged_steps
 
     def _on_evaluation_epoch_end(self) -> None:
-        with self.observer.epoch_end_hooks():
-            super()._on_evaluation_epoch_end()
+        super()._on_evaluation_epoch_end()
         self.observer.after_epoch_end_hooks()
 
 
 class ObservedPredictionLoop(ObservedLoop, _PredictionLoop):
     stage = RunningStage.PREDICTING
-    results = None
 
     @property
     def batch_counts(self) -> list[int | float]:  # type: ignore[override]
@@ -196,6 +214,10 @@ class ObservedPredictionLoop(ObservedLoop, _PredictionLoop):
 
     def _build_kwargs(self, batch: Any, batch_idx: int, dataloader_idx: int | None) -> Any:
         return super()._build_kwargs(batch, self.observer.batch_number(dataloader_idx or 0, batch_idx), dataloader_idx)
+
+    def _get_batch_indices(self, dataloader: object) -> Any:
+        planned = self.observer.batch_indices(dataloader)
+        return super()._get_batch_indices(dataloader) if planned is None else planned
 
     def run_stand_in(self, batch: Any, step: int, loader: int) -> None:
         """Run no hook: writers would write the batch again."""
@@ -218,8 +240,13 @@ def observing(trainer: pl.Trainer, make_observer: Callable[[ObservedLoop], _Obse
     loop: Any = trainer.predict_loop if trainer.predicting else trainer._evaluation_loop
     with ExitStack() as stack:
         mixin = ObservedPredictionLoop if trainer.predicting else ObservedEvaluationLoop
-        stack.enter_context(_LOOP.set(loop, "__class__", extended(type(loop), mixin)))
+        stack.enter_context(LOOPS.set(loop, "__class__", extended(type(loop), mixin)))
         if not trainer.predicting:
-            stack.enter_context(_LOOP.set(loop, "_results", local_results(loop._results)))
-        stack.enter_context(_LOOP.set(loop, "observer", make_observer(loop)))
+            stack.enter_context(LOOPS.set(loop, "_results", local_results(loop._results)))
+        stack.enter_context(LOOPS.set(loop, "observer", make_observer(loop)))
         yield loop.observer
+
+
+def observer_of(trainer: pl.Trainer) -> Any:
+    """Return what observes the running evaluation loop, if anything does."""
+    return getattr(trainer._active_loop, "observer", None)

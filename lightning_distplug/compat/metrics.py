@@ -1,8 +1,8 @@
-"""Sync torchmetrics' states over our transport, so that uneven and empty ranks give one device's result."""
+"""Sync torchmetrics' states with our gather, so that uneven and empty ranks give one device's result."""
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -15,9 +15,11 @@ from torchmetrics.utilities.data import dim_zero_cat, dim_zero_mean
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.copies import without_copies
 from lightning_distplug.collectives.gather import gather_over
 from lightning_distplug.collectives.group import Group
 from lightning_distplug.collectives.tracing import untraced
+from lightning_distplug.compat.muted_metrics import ON_SCRATCH_STATES
 from lightning_distplug.compat.patches import Patch
 
 RowTypes = dict[tuple[str, str], tuple[torch.dtype, torch.Size]]
@@ -35,6 +37,8 @@ class ExactSync:
 
     def __init__(self, group: Group) -> None:
         self.group = group
+        # Of the samples behind a metric's states. It is `None` if no other rank can have the same.
+        self.fingerprint: Callable[[object], Hashable] = lambda metric: None
         self._caches: dict[int, tuple[weakref.ref[Any], str, Any]] = {}
 
     def remember(self, metric: object, attribute: str, when_empty: object) -> None:
@@ -66,12 +70,25 @@ def exact_metrics(group: Group = None) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def fingerprinted_metrics(fingerprint: Callable[[object], Hashable]) -> Iterator[None]:
+    """Inside `exact_metrics`, count the states of ranks that hold the same samples once."""
+    exact = EXACT_SYNC.get()
+    assert exact is not None
+    before, exact.fingerprint = exact.fingerprint, fingerprint
+    try:
+        yield
+    finally:
+        exact.fingerprint = before
+
+
 def _exact_sync(stock: Callable[..., None]) -> Callable[..., None]:
     @untraced
     def sync(metric: Metric, dist_sync_fn: Callable[..., Any] = gather_all_tensors, process_group: Any = None) -> None:
         if (exact := EXACT_SYNC.get()) is None or dist_sync_fn is not gather_all_tensors:
             return stock(metric, dist_sync_fn, process_group)
-        _sync_states(metric, Channel.open(process_group or metric.process_group or exact.group))
+        channel = Channel.open(process_group or metric.process_group or exact.group, "metric")
+        _sync_states(metric, channel, exact.fingerprint(metric))
         exact.remember(metric, "_computed", None)
 
     return sync
@@ -86,13 +103,18 @@ def forget_results(module: nn.Module, everywhere: bool = False) -> None:
         exact.forget()
 
 
-def _sync_states(metric: Metric, channel: Channel) -> None:
+def _sync_states(metric: Metric, channel: Channel, fingerprint: Hashable) -> None:
     local = {name: _packed(metric, name) for name in metric._reductions}
     # A state that is only its default can have another shape, and would skew a mean.
-    updates = metric.update_count or int(not _is_untouched(metric))
-    gathered = gather_over(channel, (updates, local), concat=False, call=type(metric).__name__)
-    gathered[channel.me] = (updates, local)  # keeps our own part in the autograd graph
-    updated = [(count, states) for count, states in gathered if count] or [(1, states) for _, states in gathered]
+    updates = 0 if ON_SCRATCH_STATES.get() else metric.update_count or int(not _is_untouched(metric))
+    own = updates, local, "" if fingerprint is None else repr(fingerprint)
+    gathered = gather_over(channel, own, concat=False, call=type(metric).__name__)
+    gathered[channel.me] = own  # keeps our own part in the autograd graph
+    counts, by_rank, fingerprints = zip(*gathered, strict=True)
+    counted = without_copies(
+        {at: each or None for at, each in enumerate(fingerprints)}, lambda a, b: states_agree(by_rank[a], by_rank[b])
+    )
+    updated = [(counts[at], by_rank[at]) for at in counted if counts[at]] or [(1, by_rank[at]) for at in counted]
     for name, reduction in metric._reductions.items():
         parts = [states[name] for _, states in updated]
         merged: Any
@@ -112,6 +134,16 @@ def _sync_states(metric: Metric, channel: Channel) -> None:
         setattr(metric, name, merged)
     if isinstance(metric, NormalizedRootMeanSquaredError):
         _pool_moments(metric)
+
+
+def states_agree(first: Any, second: Any) -> bool:
+    try:
+        torch.testing.assert_close(first, second, equal_nan=True, check_device=False)
+    except AssertionError:
+        return False
+    except TypeError:  # states of other types, such as text or encoded masks
+        return repr(first) == repr(second)
+    return True
 
 
 def _pool_moments(metric: Any) -> None:
@@ -165,3 +197,8 @@ def _cat_states(module: nn.Module) -> Iterator[tuple[tuple[str, str], Metric, li
             for name, reduction in metric._reductions.items():
                 if reduction is dim_zero_cat and isinstance(state := getattr(metric, name), list):
                     yield (path, name), metric, state
+
+
+def update_counts(module: nn.Module) -> dict[int, int]:
+    """Return how often each of the module's metrics has been updated, by its `id`."""
+    return {id(each): each.update_count for each in module.modules() if isinstance(each, Metric)}

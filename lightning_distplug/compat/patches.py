@@ -14,6 +14,7 @@ Wrapper = Callable[[Any], Any]  # from what is there to what takes its place
 _LOCK = threading.RLock()
 _DECLARED: dict[str, "Patch"] = {}
 _PATCHED: dict[tuple[int, str], "_Attribute"] = {}
+_CHANGED: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,36 @@ class Patch:
 
     def set(self, owner: Any, name: str, value: Any) -> AbstractContextManager[None]:
         return self.wrap(owner, name, lambda _: value)
+
+    @contextmanager
+    def assign(self, owner: Any, name: str, value: Any) -> Iterator[None]:
+        """Set what `owner` keeps in its own way, such as a module's buffer. Uses must nest."""
+        with _changed(name, partial(setattr, owner, name, getattr(owner, name))):
+            setattr(owner, name, value)
+            yield
+
+    @contextmanager
+    def entries(self, mapping: dict[str, Any], **values: Any) -> Iterator[None]:
+        with _changed(", ".join(values), partial(mapping.update, {key: mapping[key] for key in values})):
+            mapping.update(values)
+            yield
+
+    @contextmanager
+    def first_in(self, owner: Any, name: str, entry: Any) -> Iterator[None]:
+        """Put `entry` at the head of a list that others may change or replace meanwhile."""
+        with _changed(name, lambda: setattr(owner, name, [each for each in getattr(owner, name) if each is not entry])):
+            setattr(owner, name, [entry, *getattr(owner, name)])
+            yield
+
+
+@contextmanager
+def _changed(name: str, undo: Callable[[], None]) -> Iterator[None]:
+    _CHANGED.append(name)
+    try:
+        yield
+    finally:
+        undo()
+        _CHANGED.remove(name)
 
 
 class _Attribute:
@@ -103,7 +134,7 @@ def _unpatched(owner: Any, protocol: int) -> tuple[Any, ...]:
 
 def patched() -> list[str]:
     """Return the names of the attributes that are patched now."""
-    return [name for _, name in _PATCHED]
+    return [name for _, name in _PATCHED] + _CHANGED
 
 
 def table() -> str:

@@ -20,4 +20,4 @@ def seen_index_keeper(trainer: pl.Trainer, loader: Any) -> Any:
 
 
 def forget_seen_indices(keeper: Any) -> None:
-    keeper.seen_batch_indices.clear()
+    getattr(keeper, "seen_batch_indices", []).clear()  # it has none unless the loop iterates it

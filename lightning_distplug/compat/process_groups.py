@@ -1,5 +1,6 @@
 """What torch keeps private about a process group. It needs torch alone, as the collectives that use it do."""
 
+import contextlib
 from datetime import timedelta
 
 import torch
@@ -15,3 +16,13 @@ def timeout_of(group: dist.ProcessGroup, device_type: str) -> timedelta:
 def store_of(group: dist.ProcessGroup) -> dist.Store:
     """`get_group_store` does the same, but torch 2.6 lacks it."""
     return dist.distributed_c10d._get_process_group_store(group)
+
+
+def collective_count() -> int:
+    """Return a number that rises with each collective of this process, in any group that torch knows."""
+    count = 0
+    for group in list(dist.distributed_c10d._world.pg_map):
+        for device in group._device_types:
+            with contextlib.suppress(RuntimeError):  # a backend from outside torch need not count
+                count += group._get_backend(device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return count

@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_distplug.collectives.attendance import ROLL_CALL
+from lightning_distplug.collectives.participants import PARTICIPANTS
 from lightning_distplug.collectives.tracing import untraced
 from lightning_distplug.compat.patches import Patch
 
@@ -20,7 +20,7 @@ _COLLECTIVE = re.compile(r"_?(all_?gather|all_?reduce|all_?to_?all|barrier|broad
 _SIZES_MAY_DIFFER = re.compile(r"all_?to_?all|reduce_scatter$")
 _RAW_CALLS = Patch(
     "the collective methods of `ProcessGroup`, and `P2POp.__init__`",
-    "an evaluation loop runs, and uneven training",
+    "an evaluation on uneven data; `exact_train`, once parts differ in size",
     "A raw call that some rank never makes, or makes with another size, must not hang or abort.",
 )
 
@@ -31,7 +31,7 @@ def is_pairwise(description: str) -> bool:
 
 @contextmanager
 def watching_raw_calls() -> Iterator[None]:
-    """Call `before_raw_call(group, name, args)` on the calling thread's roll call, if it has one."""
+    """Call `before_raw_call(group, name, args)` on the calling thread's participants, if they have it."""
     with ExitStack() as stack:
         for name in list(vars(dist.ProcessGroup)):
             if _COLLECTIVE.match(name) or is_pairwise(name):
@@ -48,7 +48,7 @@ class _Watched:
     def __call__(self, method: Callable[..., Any]) -> Callable[..., Any]:
         @untraced
         def watched(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-            if watcher := getattr(ROLL_CALL.get(), "before_raw_call", None):
+            if watcher := getattr(PARTICIPANTS.get(), "before_raw_call", None):
                 watcher(group, self.name, args)
             return method(group, *args, **kwargs)
 
@@ -59,7 +59,7 @@ def _watched_pair(init: Callable[..., None]) -> Callable[..., None]:
     @untraced
     def watched(operation: dist.P2POp, *args: Any, **kwargs: Any) -> None:
         init(operation, *args, **kwargs)
-        if watcher := getattr(ROLL_CALL.get(), "before_raw_call", None):
+        if watcher := getattr(PARTICIPANTS.get(), "before_raw_call", None):
             watcher(operation.group, BATCH_OF_PAIRS, ())
 
     return watched

@@ -1,4 +1,4 @@
-"""What `self.log` collects in evaluation, with Lightning's own syncing taken out and the raw state laid open."""
+"""What `self.log` collects, with Lightning's own syncing taken out and the raw state laid open."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -29,53 +29,96 @@ _BORROWED = "borrowed:"
 _FIRST_TERMS = 32
 
 
+class StepKey(NamedTuple):
+    """How a value of one step was logged. Unlike the value, it is known on the host."""
+
+    name: str
+    step_name: str  # with `_step`, if it has an epoch value too
+    reduction: str  # "mean", "sum", "max" or "min"
+    members: tuple[int, ...] | None  # of `sync_dist_group`
+    to_logger: bool
+    to_progress_bar: bool
+    double: bool
+
+
+class StepValue(NamedTuple):
+    how: StepKey
+    value: Tensor
+    batch_size: Any  # as given to `self.log`
+
+
 class Entry(NamedTuple):
-    """One rank's part in one logged key."""
+    """One rank's part in one key's epoch value."""
 
     name: str  # as the logger shows it
-    reduction: str  # "mean", "sum", "max" or "min"
+    reduction: str
     synced: bool
-    members: tuple[int, ...] | None  # of `sync_dist_group`
-    per_batch: bool  # logged in a step or a batch hook
-    to_logger: bool
+    members: tuple[int, ...] | None
+    loader: int | None  # `None` if it was logged outside the steps and the batch hooks
     metric_attribute: str | None  # set if a torchmetrics object was logged; the numbers are then unused
-    value: float  # of an epoch's mean: its weighted sum
-    weight: float
+    value: float
+    weight: float | None  # of a mean; `None` if it was logged outside the steps, once and without `batch_size`
     options: _Metadata
-    first_terms: tuple[float, ...] = ()  # of a sum over evaluation steps without `sync_dist`
+    first_terms: tuple[float, ...]  # of a sum over steps without `sync_dist`
 
 
 class LocalResults(_ResultCollection):
-    """Never communicates. It calls `before_read(on_step)`, which must leave merged values in place."""
+    """Never communicates. It calls `before_read(on_step)`, which may put merged values in place."""
+
+    merges_every_step_value = False  # also without `sync_dist`
 
     def __init__(self, training: bool) -> None:
         super().__init__(training)
         self.before_read: Callable[[bool], None] | None = None
-        self.unmerged_step_keys: set[str] = set()
         self.muted = False
+        self.unmerged_step_values: dict[str, StepValue] = {}
+        self.other_ranks_step_values: dict[StepKey, Tensor] = {}
+        self._given_batch_size: Any = None
+        self._merged: set[str] = set()
+        self._with_batch_size: set[str] = set()
         self._first_terms: dict[str, list[Tensor]] = {}
+
+    def __bool__(self) -> bool:
+        return True  # Lightning does not read empty results, which may hold other ranks' values
 
     @torch.compiler.disable
     def log(self, *args: Any, **kwargs: Any) -> None:
         if not self.muted:
+            self._given_batch_size = kwargs.get("batch_size")
             super().log(*args, **{**kwargs, "sync_dist_fn": _Sync.no_op})
 
-    def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
-        meta = self[key].meta
-        if meta.is_sum_reduction and not (self.training or meta.sync.should) and self[key].is_tensor:
-            terms = self._first_terms.setdefault(key, [])
-            if self[key].has_reset:
-                terms.clear()
+    def update_metrics(self, key: str, value: Any, batch_size: Any) -> None:
+        result = self[key]
+        meta = result.meta
+        self._merged.discard(key)
+        if result.is_tensor and meta.is_mean_reduction and self._given_batch_size is not None:
+            self._with_batch_size.add(key)
+            # A mean over no items is NaN, which a weight of 0 would not keep out.
+            if isinstance(batch_size, Tensor):
+                value = torch.where(batch_size.to(value.device) == 0, 0, value)
+            elif batch_size == 0:
+                value = torch.zeros_like(value)
+        if result.is_tensor and meta.is_sum_reduction and not meta.sync.should:
+            terms = self._first_terms[key] = [] if result.has_reset else self._first_terms.get(key, [])
             if len(terms) < _FIRST_TERMS:
-                terms.append(value)
+                terms.append(value.detach().clone())
         super().update_metrics(key, value, batch_size)
-        if _syncs_each_step(self[key]):
-            self.unmerged_step_keys.add(key)
+        if self._is_merged_in_each_step(result):
+            name, step_name = self._forked_name(result, True)
+            cached, reduction = result._forward_cache, meta.reduce_fx.__name__
+            double = cached.dtype == torch.float64
+            how = StepKey(name, step_name, reduction, _members(meta), meta.logger, meta.prog_bar, double)
+            self.unmerged_step_values[key] = StepValue(how, cached, self._given_batch_size)
 
     def metrics(self, on_step: bool) -> _METRICS:
         if self.before_read is not None:
             self.before_read(on_step)
-        return super().metrics(on_step)
+        for key in () if on_step else self.unmerged_epoch_keys():
+            self[key].compute()  # this rank's own for now; Lightning would advise `sync_dist`
+        metrics = super().metrics(on_step)
+        if on_step:
+            _add(metrics, self.other_ranks_step_values, self.training)
+        return metrics
 
     def reset(self, metrics: bool | None = None, fx: str | None = None) -> None:
         super().reset(metrics, fx)
@@ -83,43 +126,35 @@ class LocalResults(_ResultCollection):
             for key in [key for key in self if key.startswith(_BORROWED)]:
                 del self[key]
 
-    def forget_steps(self) -> None:
-        for key in [key for key, result in self.items() if _is_per_batch(result.meta)]:
-            del self[key]
-        self.unmerged_step_keys, self._first_terms = set(), {}
-
-    def forget_step_values(self) -> None:
+    def start_step(self, is_stand_in: bool = False) -> None:
         """Lightning would log a value again in each step that lacks it, beside the other ranks' fresh one."""
-        for result in filter(_syncs_each_step, self.values()):
-            result._forward_cache = None
+        self.other_ranks_step_values = {}
+        for result in self.values():
+            if is_stand_in or (not self.training and self._is_merged_in_each_step(result)):
+                result._forward_cache = None
 
-    def take_step_entries(self) -> dict[str, Entry]:
-        keys, self.unmerged_step_keys = sorted(self.unmerged_step_keys), set()
-        values = _floats([self[key]._forward_cache for key in keys])
-        return {key: self._entry(key, True, value, 1) for key, value in zip(keys, values, strict=True)}
+    def take_step_values(self) -> dict[str, StepValue]:
+        values, self.unmerged_step_values = self.unmerged_step_values, {}
+        return values
 
-    def set_step_value(self, key: str, value: float) -> None:
-        self[key]._forward_cache = torch.full_like(self[key]._forward_cache, value)
+    def set_step_value(self, key: str, value: Tensor | None) -> None:
+        own = self[key]._forward_cache
+        self[key]._forward_cache = value if value is None or own is None else value.to(own)
 
     def unmerged_epoch_keys(self) -> list[str]:
-        return [
-            key
-            for key, result in self.valid_items()
-            if result.meta.on_epoch and result._computed is None and not result.meta.sync.rank_zero_only
-        ]
+        return [key for key, result in self.valid_items() if key not in self._merged and self._is_merged(result)]
+
+    def stock_would_sync(self) -> bool:
+        """Return whether reading the epoch's values would be a collective under stock DDP too."""
+        return any(self[key].meta.sync.should or not self[key].is_tensor for key in self.unmerged_epoch_keys())
 
     def epoch_entries(self, keys: Collection[str]) -> dict[str, Entry]:
-        live = [key for key in keys if key in self and not self[key].has_reset]
-        plain = [key for key in live if self[key].is_tensor]
-        values = dict(zip(plain, _floats([self[key].value for key in plain]), strict=True))
-        means = [key for key in plain if self[key].meta.is_mean_reduction]
-        weights = dict(zip(means, _floats([self[key].cumulated_batch_size for key in means]), strict=True))
-        return {key: self._entry(key, False, values.get(key, 0), weights.get(key, 1)) for key in live}
+        return {key: self._entry(key) for key in keys if key in self and not self[key].has_reset}
 
     def logged_metric(self, key: str) -> Metric | None:
         return self[key].value if key in self else None
 
-    def set_epoch_value(self, key: str, like: Entry, value: float | Tensor, device: torch.device, metric: Any) -> None:
+    def set_epoch_value(self, key: str, like: Entry, value: Tensor, device: torch.device, metric: Any) -> None:
         """Make `value` the result of `key`. A rank that never logged it borrows another rank's entry, `like`."""
         self.pop(_BORROWED + key, None)
         if key not in self or self[key].has_reset:
@@ -131,29 +166,50 @@ class LocalResults(_ResultCollection):
                 self[key].value = metric  # so that Lightning resets it here too
         if metric is None:
             dtype = self[key].value.dtype if self[key].value.is_floating_point() else _get_default_dtype()
-            value = torch.tensor(value, dtype=dtype, device=device)
+            value = value.to(dtype).to(device)
         self[key]._computed = value
+        self._merged.add(key)
 
-    def _entry(self, key: str, on_step: bool, value: float, weight: float) -> Entry:
-        result = self[key]
-        meta, group = result.meta, result.meta.sync.group
+    def _is_merged(self, result: _ResultMetric) -> bool:
+        meta = result.meta
+        if not meta.on_epoch or meta.sync.rank_zero_only:
+            return False
+        if not result.is_tensor:
+            return result.value.sync_on_compute
+        return meta.sync.should or _is_per_batch(meta) or not self.training
+
+    def _is_merged_in_each_step(self, result: _ResultMetric) -> bool:
+        meta = result.meta
+        is_wanted = meta.sync.should or self.merges_every_step_value
+        return result.is_tensor and meta.on_step and is_wanted and not meta.sync.rank_zero_only
+
+    def _entry(self, key: str) -> Entry:
+        result, value = self[key], 0.0
+        meta, terms = result.meta, list[float]()
+        weight: float | None = 1
+        if result.is_tensor and meta.is_mean_reduction:
+            total, weight = floats([result.value, result.cumulated_batch_size])
+            value = total / weight if weight else float("nan")
+            if weight == 1 and not _is_per_batch(meta) and key not in self._with_batch_size:
+                weight = None
+        elif result.is_tensor:
+            value, *terms = floats([result.value, *self._first_terms.get(key, [])])
         return Entry(
-            name=self._forked_name(result, on_step)[1],
+            name=self._forked_name(result, False)[1],
             reduction=meta.reduce_fx.__name__,
             synced=meta.sync.should,
-            members=None if group is None else tuple(dist.get_process_group_ranks(group)),
-            per_batch=_is_per_batch(meta),
-            to_logger=meta.logger,
+            members=_members(meta),
+            loader=(meta.dataloader_idx or 0) if _is_per_batch(meta) else None,
             metric_attribute=None if result.is_tensor else meta.metric_attribute,
             value=value,
             weight=weight,
             options=dataclasses.replace(meta, _sync=_Sync(_should=True)),
-            first_terms=() if on_step else tuple(_floats(self._first_terms.get(key, []))),
+            first_terms=tuple(terms),
         )
 
 
 def local_results(like: Any) -> LocalResults:
-    """Return empty results to stand in for Lightning's own, `like`."""
+    """Return empty results to take the place of Lightning's own, `like`."""
     return extended(type(like), LocalResults)(like.training)
 
 
@@ -166,20 +222,39 @@ def log_shared_values(trainer: pl.Trainer, values: Mapping[str, float]) -> None:
         results.log(hook, name, tensor, reduce_fx=torch.max, sync_dist=True)  # unlike a mean, free of rounding
 
 
-def _is_per_batch(meta: _Metadata) -> bool:
-    return "_step" in meta.fx or "_batch_" in meta.fx
+def publish(trainer: pl.Trainer, values: Mapping[StepKey, Tensor], logger_step: int | None) -> None:
+    """Show values of a step that is not running on this rank. The logger gets them if it took that step's."""
+    connector, metrics = trainer._logger_connector, _METRICS(callback={}, log={}, pbar={})
+    _add(metrics, values, trainer.training)
+    connector._callback_metrics.update(metrics["callback"])
+    connector._progress_bar_metrics.update(metrics["pbar"])
+    if logger_step is not None:
+        connector.log_metrics(metrics["log"], logger_step)
 
 
-def _syncs_each_step(result: _ResultMetric) -> bool:
-    meta = result.meta
-    return result.is_tensor and meta.on_step and meta.sync.should and not meta.sync.rank_zero_only
-
-
-def _floats(scalars: list[Tensor]) -> list[float]:
+def floats(scalars: list[Tensor]) -> list[float]:
     """Read all with one wait for the GPU."""
-    if not scalars:
-        return []
-    return torch.stack([scalar.detach().to(scalars[0].device, torch.float64) for scalar in scalars]).tolist()
+    if all(scalar.is_cpu for scalar in scalars):
+        return [scalar.item() for scalar in scalars]
+    return torch.stack([each.detach().reshape(()).to(scalars[0].device, torch.float64) for each in scalars]).tolist()
+
+
+def _add(metrics: _METRICS, values: Mapping[StepKey, Tensor], training: bool) -> None:
+    for how, value in values.items():
+        if training:
+            metrics["callback"].update({how.name: value, how.step_name: value})
+        if how.to_logger:
+            metrics["log"][how.step_name] = value
+        if how.to_progress_bar:
+            metrics["pbar"][how.step_name] = value.item()
+
+
+def _members(meta: _Metadata) -> tuple[int, ...] | None:
+    return None if meta.sync.group is None else tuple(dist.get_process_group_ranks(meta.sync.group))
+
+
+def _is_per_batch(meta: _Metadata) -> bool:
+    return any(word in meta.fx for word in ("_step", "_batch_", "backward", "zero_grad"))
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from lightning_distplug.compat.patches import Patch
 _STATE = Patch(
     "the class of the Trainer's `state`",
     "a run",
-    "Its status tells of an exception before any hook does, in time to undo the other patches.",
+    "Its status tells of an exception before any hook does, and of the end after the last one.",
 )
 
 
@@ -21,10 +21,12 @@ class _WatchedState:
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name == "status" and value == "interrupted":  # Lightning sets it while it handles the exception
+        if name == "status" and value in ("interrupted", "finished"):
+            # Lightning sets the first while it handles the exception.
+            failure = sys.exc_info() if value == "interrupted" else (None, None, None)
             with ExitStack() as everything:
                 for stack in self.stacks:
-                    everything.callback(stack.__exit__, *sys.exc_info())
+                    everything.callback(stack.__exit__, *failure)
 
 
 def _watched(cls: type) -> type:
@@ -32,7 +34,7 @@ def _watched(cls: type) -> type:
 
 
 def until_run_ends(trainer: pl.Trainer) -> ExitStack:
-    """Return a stack for its owner to close at teardown.
+    """Return a stack that closes after the run's last hook, unless its owner closes it sooner.
 
     If the run fails, the stack exits with that exception, before any of the user's `on_exception` hooks.
     """

@@ -1,6 +1,5 @@
 """How far a run has come, read from another thread at no cost to a step."""
 
-import functools
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -15,11 +14,6 @@ _NEXT_BATCH = Patch(
     "`__next__` of DataLoader iterators",
     "a run, unless `stall_after=None`",
     "A hook that works through a loader of its own has not stalled.",
-)
-_LAST_CALL = Patch(
-    "the profiler's `describe`",
-    "a run, unless `stall_after=None`",
-    "It is a run's last call, and the hooks after the strategy's teardown can stall too.",
 )
 
 
@@ -58,13 +52,3 @@ class BatchCount:
             return batch
 
         return next_batch
-
-
-def after_last_hook(trainer: Any, action: Callable[[], None]) -> AbstractContextManager[None]:
-    """Call `action` after the `teardown` hooks of a run that succeeds."""
-    return _LAST_CALL.wrap(trainer.profiler, "describe", lambda describe: functools.partial(_both, action, describe))
-
-
-def _both(first: Callable[[], None], second: Callable[[], None]) -> None:
-    first()
-    second()

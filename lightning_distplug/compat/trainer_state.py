@@ -20,11 +20,11 @@ def group_of(trainer: pl.Trainer) -> Group:
     return ALONE if trainer.world_size == 1 else None
 
 
-def active_loaders(trainer: pl.Trainer) -> tuple[list[Any], bool]:
-    """Return the running loop's loaders, and whether they run one after another."""
+def active_loaders(trainer: pl.Trainer) -> tuple[list[Any], str]:
+    """Return the running loop's loaders, and the mode in which they are combined."""
     assert trainer._active_loop is not None
     combined: Any = trainer._active_loop._combined_loader
-    return combined.flattened, combined._mode == "sequential"
+    return combined.flattened, combined._mode
 
 
 def in_training_batch(trainer: pl.Trainer) -> bool:

@@ -5,16 +5,20 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import lightning.pytorch as pl
 from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.types import _Stateful
+from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
+from lightning_distplug.compat.loaders import index_sampler, is_indexed, pads
+from lightning_distplug.compat.loops import LOADERS, LOOPS
 from lightning_distplug.compat.namespaces import extended, from_lightning, is_lightning, namespaces_of
 from lightning_distplug.compat.patches import Patch
+from lightning_distplug.compat.results import LocalResults, local_results
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
@@ -22,31 +26,32 @@ if TYPE_CHECKING:
 else:
     _FitLoop = _TrainingEpochLoop = _AutomaticOptimization = object  # `extended` supplies the loop's own class
 
-_LOOPS = Patch(
-    "the classes of the fit's loops",
-    "a fit with `uneven_train`",
-    "Each rank would decide alone when an epoch ends, when to validate and when to stop. They extend the loops' own.",
-)
-_LOADERS = Patch(
-    "the Trainer's preparation and length check of training loaders",
-    "they are set up",
-    "Lightning would refuse a rank without data, and pad the data of exact training.",
-)
 _HOOKS = Patch(
     "Lightning's call of a module's hook",
-    "a fit with `uneven_train`",
+    "uneven training",
     "Ranks agree right after some hooks, before Lightning acts on what those did.",
 )
 
 
-class Observer(Protocol):
+class Decisions(Protocol):
     should_stop: bool  # as all ranks last agreed
     validation_is_due: bool  # by the clock
 
+    def agree(self, place: str) -> object: ...
+
+
+class Steps(Protocol):
+    skipped: bool  # the last step, on this rank
+    nothing_to_learn: bool  # from the last step, on all ranks
+
+    def after_backward(self) -> None: ...
+
+
+class Observer(Protocol):
     @property
-    def last_step_skipped(self) -> bool: ...  # on this rank
+    def decisions(self) -> Decisions: ...
     @property
-    def nothing_to_learn(self) -> bool: ...  # from the last step, on all ranks
+    def steps(self) -> Steps: ...
     @property
     def finds_its_place(self) -> bool: ...  # in the data, after a resume
 
@@ -54,7 +59,6 @@ class Observer(Protocol):
     def prepare_loaders(self, loaders: list[Any], combination: str) -> list[Any] | None: ...
     def after_setup(self, is_stateful: bool) -> None: ...
     def all_ranks(self, subject: str, value: Any) -> list[Any]: ...
-    def agree(self, place: str) -> object: ...
     def starting_epoch(self) -> AbstractContextManager[bool]: ...
     def advancing(self, fetcher: Any) -> AbstractContextManager[Any]: ...
     def after_module_hook(self, name: str, response: Any) -> Any: ...
@@ -63,17 +67,10 @@ class Observer(Protocol):
     def after_epoch(self) -> None: ...
 
 
-@contextmanager
-def _as_agreed(trainer: pl.Trainer, observer: Observer) -> Iterator[None]:
+def _as_agreed(trainer: pl.Trainer, observer: Observer) -> AbstractContextManager[None]:
     """Hide a wish to stop that the other ranks have not heard of yet."""
-    if trainer.should_stop == observer.should_stop:
-        yield
-        return
-    own, trainer.should_stop = trainer.should_stop, observer.should_stop
-    try:
-        yield
-    finally:
-        trainer.should_stop = own
+    agreed = observer.decisions.should_stop
+    return nullcontext() if trainer.should_stop == agreed else LOOPS.assign(trainer, "should_stop", agreed)
 
 
 class _ObservedFitLoop(_FitLoop):
@@ -99,9 +96,9 @@ class _ObservedFitLoop(_FitLoop):
             return super().setup_data()
         module = importlib.import_module(f"{namespaces_of(self.trainer)[-1]}.loops.fit_loop")
         with ExitStack() as stack:
-            stack.enter_context(_LOADERS.set(self, "_setting_up", True))
-            stack.enter_context(_LOADERS.wrap(module, "has_len_all_ranks", self._all_sized))
-            stack.enter_context(_LOADERS.wrap(module, "_request_dataloader", partial(self._request, stack)))
+            stack.enter_context(LOADERS.set(self, "_setting_up", True))
+            stack.enter_context(LOADERS.wrap(module, "has_len_all_ranks", self._all_sized))
+            stack.enter_context(LOADERS.wrap(module, "_request_dataloader", partial(self._request, stack)))
             super().setup_data()
         loaders = [] if self._combined_loader is None else self._combined_loader.flattened
         self.observer.after_setup(any(isinstance(each, _Stateful) for each in loaders))
@@ -125,7 +122,7 @@ class _ObservedFitLoop(_FitLoop):
                 combined = from_lightning(self.trainer, "utilities.CombinedLoader")(given, "max_size_cycle")
             if (loaders := self.observer.prepare_loaders(combined.flattened, combined._mode)) is None:
                 return given
-            stack.enter_context(_LOADERS.set(self.trainer._accelerator_connector, "use_distributed_sampler", False))
+            stack.enter_context(LOADERS.set(self.trainer._accelerator_connector, "use_distributed_sampler", False))
             prepared = type(combined)(combined.iterables, combined._mode)
             prepared.flattened = loaders
             return prepared
@@ -142,7 +139,7 @@ class _ObservedFitLoop(_FitLoop):
 
     def on_run_start(self) -> None:
         super().on_run_start()
-        self.observer.agree("the start of training")
+        self.observer.decisions.agree("the start of training")
 
     def on_advance_end(self) -> None:
         self.observer.after_steps()
@@ -191,8 +188,8 @@ class _ObservedEpochLoop(_TrainingEpochLoop):
             if getattr(trainer, "_val_check_time_interval", None) is None:
                 self._validates = super()._should_check_val_fx(data_fetcher)
             else:
-                due = self.observer.validation_is_due or self.val_loop.restarted_mid_evaluation
-                with _LOOPS.set(trainer, "_last_val_time", -math.inf if due else math.inf):
+                due = self.observer.decisions.validation_is_due or self.val_loop.restarted_mid_evaluation
+                with LOOPS.set(trainer, "_last_val_time", -math.inf if due else math.inf):
                     self._validates = super()._should_check_val_fx(data_fetcher)
         return self._validates
 
@@ -204,11 +201,12 @@ class _SkippingOptimization(_AutomaticOptimization):
 
     def run(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         outputs = super().run(*args, **kwargs)
-        return {} if self.observer.last_step_skipped else outputs
+        self.observer.steps.after_backward()
+        return {} if self.observer.steps.skipped else outputs
 
     def _training_step(self, kwargs: Any) -> Any:
         result = super()._training_step(kwargs)
-        return self.output_result_cls(None) if self.observer.nothing_to_learn else result
+        return self.output_result_cls(None) if self.observer.steps.nothing_to_learn else result
 
 
 @contextmanager
@@ -230,11 +228,39 @@ def observing_fit(trainer: pl.Trainer, observer: Observer) -> Iterator[None]:
 
     with ExitStack() as stack:
         for loop, mixin in mixins:
-            stack.enter_context(_LOOPS.set(loop, "__class__", extended(type(loop), mixin)))
-            stack.enter_context(_LOOPS.set(loop, "observer", observer))
+            stack.enter_context(LOOPS.set(loop, "__class__", extended(type(loop), mixin)))
+            stack.enter_context(LOOPS.set(loop, "observer", observer))
         calls = from_lightning(trainer, "trainer.call")
         stack.enter_context(_HOOKS.wrap(calls, "_call_lightning_module_hook", reporting))
         yield
+
+
+@contextmanager
+def local_training_results(trainer: pl.Trainer) -> Iterator[LocalResults]:
+    loop = trainer.fit_loop.epoch_loop
+    with LOOPS.set(loop, "_results", results := local_results(loop._results)):
+        yield results
+
+
+def logger_step(trainer: pl.Trainer) -> int | None:
+    """Return the step at which the loggers get the running batch's values, if they do."""
+    is_held_back = is_accumulating(trainer) and trainer.lightning_module.automatic_optimization
+    takes_them = not is_held_back and (trainer._logger_connector.should_update_logs or trainer.fast_dev_run)  # type: ignore[attr-defined]
+    return trainer.fit_loop.epoch_loop._batches_that_stepped if takes_them else None
+
+
+def has_exact_length(trainer: pl.Trainer) -> bool:
+    """Return whether the training loaders' lengths can be trusted. Those of streams and bucketing samplers cannot."""
+
+    def is_plain(loader: Any) -> bool:
+        if not is_indexed(loader) or isinstance(loader, _Stateful):
+            return False
+        source = index_sampler(loader)
+        sampler = source.sampler if type(source) is BatchSampler else source
+        return type(sampler) in (SequentialSampler, RandomSampler) or pads(sampler)
+
+    combined = trainer.fit_loop._combined_loader
+    return combined is not None and all(map(is_plain, combined.flattened))
 
 
 def validation_time_is_up(trainer: Any) -> bool:

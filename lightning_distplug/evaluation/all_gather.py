@@ -69,18 +69,18 @@ def _gather_parts(
 
 @untraced
 def all_gather_in_step(calls: Calls, group: Group, data: Any, device: torch.device, sync_grads: bool) -> Any:
-    """`all_gather` in fewer rounds. The roll call carries the shapes, and small CPU tensors whole."""
+    """`all_gather` in fewer rounds. The sync point's note carries the shapes, and small CPU tensors whole."""
     own = None
     with suppress(Exception):  # `all_gather` then raises it on every rank
         tree, tensors = _take_apart(data)
         needs_graph = sync_grads and torch.is_grad_enabled()
         dtypes = {path: tensor.dtype for path, tensor in tensors.items()}
         own = _shapes(tensors), dtypes, None if needs_graph else _contents_if_small(tensors)
-    enclosed = calls.enclosing(group, own)
-    channel = Channel(group, list(enclosed))
-    if None in enclosed.values():
+    payloads = calls.gather_with(group, own)
+    channel = Channel(group, list(payloads))
+    if None in payloads.values():
         return all_gather(channel, data, device, sync_grads)
-    shapes, all_dtypes, contents = zip(*map(enclosed.get, channel.ranks), strict=True)
+    shapes, all_dtypes, contents = zip(*map(payloads.get, channel.ranks), strict=True)
     if None in contents or shapes.count(shapes[0]) < channel.size or all_dtypes.count(dtypes) < channel.size:
         return _gather_parts(channel, tree, tensors, shapes, device, sync_grads)
     stacked = {

@@ -1,161 +1,299 @@
-"""Decide, before each run of a loop, which batches of each loader this rank gets."""
+"""Decide, for each run of a loop, which batches of each loader this rank gets."""
 
 import itertools
 import math
 import pickle
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
+import torch
 from lightning.fabric.utilities.data import sized_len
-from torch.utils.data import BatchSampler
 
-from lightning_distplug.collectives.agreement import preparing, share
+from lightning_distplug.collectives.agreement import preparing, send_each, share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.payload.pickling import pickled
 from lightning_distplug.compat.loaders import index_sampler, is_indexed, set_sampler_epoch
 from lightning_distplug.compat.loops import ObservedLoop
 from lightning_distplug.compat.trainer_state import shards_data
+from lightning_distplug.data import plan
+from lightning_distplug.data.plan import Batches
+from lightning_distplug.data.shard import Shard, original_of, sampler_of, shard_loader
+from lightning_distplug.data.streams import StreamShard
 from lightning_distplug.evaluation.data_checks import DataChecks
-from lightning_distplug.sharding.layouts import Batches, even_runs, in_turn, split_for, strided, with_even_end
-from lightning_distplug.sharding.shard import Shard, shard_loader
-from lightning_distplug.sharding.streams import StreamShard
+from lightning_distplug.evaluation.dealing import Dealer, keeps_loaders_aligned
+from lightning_distplug.evaluation.views import view_of
 
 _CALL = "exact evaluation"
+
+
+class _Share(NamedTuple):
+    batches: Batches
+    equal_end: Batches | None  # what takes the place of the last batch, if the steps turn out to gather
+    batches_before: int  # of the lower ranks
+    is_even: bool
+
+
+class Part:
+    """This rank's part in one loader.
+
+    Attributes:
+        loader: As the user sees it.
+        shard: `None` for a loader that is left as it is, and for a stream.
+        places: For each rank, which share it gets. Ranks that hold the same samples have the same.
+        count: This rank's batches in the present run, or an estimate until they are planned.
+        wanted: How many of one device's batches are to be seen, if that is known.
+        is_even: Whether all ranks have as many batches, of the same sizes, as far as is known.
+    """
+
+    def __init__(self, loader: Any, shard: Shard | None) -> None:
+        self.loader, self.shard = loader, shard
+        self.places: Sequence[int] = ()
+        self.count: int | None = None
+        self.wanted: int | None = None
+        self.equal_end: Batches | None = None
+        self.batches_before = 0
+        self.is_even = self.steps_gather = self.has_batches = False
+
+    @property
+    def may_have_copies(self) -> bool:
+        if isinstance(self.loader, StreamShard) or self.shard is not None:
+            return len(set(self.places)) < len(self.places)
+        return len(self.places) > 1
 
 
 class Assignment:
     """Rank 0's batches are the ones that count: a random sampler gives each rank others."""
 
-    def __init__(self, loop: ObservedLoop, channel: Channel, checks: DataChecks, shard_streams: bool) -> None:
-        self._loop, self._channel, self._checks, self._shard_streams = loop, channel, checks, shard_streams
-        self._prepared: list[tuple[Any, Shard | None]] = []
-        self._wanted: list[int | float] = []  # how many batches are drawn from each loader
-        self._drawn: dict[int, Batches] = {}
-        self._own_shares: dict[int, list[Batches]] = {}  # of the loaders whose samplers shard by themselves
-        self.loaders: list[Any] = []
-        self.shards: list[Shard | None] = []  # `None` for a loader that is left as it is, and for a stream
-        self.has_odd_batches = False  # smaller ones than one device or stock DDP would have
-        self.batches_before: list[int] = []  # for each loader: how many the lower ranks have
+    def __init__(
+        self, loop: ObservedLoop, channel: Channel, data: Channel, checks: DataChecks, layout: str, shard_streams: bool
+    ) -> None:
+        self._loop, self._channel, self._data, self._checks = loop, channel, data, checks
+        self._layout, self._shard_streams = layout, shard_streams
+        self._prepared: list[Part] = []
+        self.parts: list[Part] = []
+        self.splits_batches = True
+        self.plans_lazily = False  # when a loader's first batch is drawn, which is when its sampler runs under stock
 
     def prepare_loader(self, loader: Any, as_on_one_device: Callable[[Any], Any]) -> Any:
-        loader = loader.loader if isinstance(loader, StreamShard) else loader
-        loader, shard = shard_loader(loader, as_on_one_device, shards_data(self._loop.trainer))
-        if self._shard_streams and not is_indexed(loader) and self._channel.peers:
-            loader = StreamShard(loader, self._channel.me, self._channel.size)
-        self._prepared.append((loader, shard))
+        loader = original_of(loader.loader if isinstance(loader, StreamShard) else loader)
+        is_whole = is_indexed(loader) and getattr(sampler_of(loader), "num_replicas", None) == 1
+        shard = None
+        if not (is_whole and self._channel.peers):
+            shard = shard_loader(loader, as_on_one_device, shards_data(self._loop.trainer))
+        if shard is not None:
+            shard.plan = partial(self._plan, len(self._prepared))
+        loader = as_on_one_device(loader) if shard is None else shard.marked(shard.whole)
+        if self._shard_streams and not is_indexed(loader) and self._data.peers:
+            loader = StreamShard(loader, self._data.me, self._data.size)
+        if self._data.peers:
+            self._checks.keep_last_samples(loader)
+        self._prepared.append(Part(loader, shard))
         return loader
 
-    def on_loaders_prepared(self) -> None:
-        self.loaders, self.shards = [each for each, _ in self._prepared], [each for _, each in self._prepared]
-        self._prepared = []
-        channel, counts, limit = self._channel, self._loop.batch_counts, self._loop.limit
-        all_counts = self._checks.compare_datasets(self.loaders, self.shards, counts)
-        self._wanted = list(counts)
-        for index, shard in enumerate(self.shards):
-            if shard is not None and not shard.is_own_share:
-                if isinstance(limit, int):  # Lightning counts such a limit for each rank
-                    length = sized_len(shard)
-                    self._wanted[index] = min(limit * channel.size, math.inf if length is None else length)
-                if math.isfinite(self._wanted[index]):
-                    counts[index] = len(even_runs(range(int(self._wanted[index])), channel.size)[channel.me])
-            # At a count of 0, Lightning would skip the loop and checkpoint at other times than the other ranks.
-            counts[index] = max(counts[index], int(any(theirs[index] for theirs in all_counts)))
-
-    def draw(self) -> None:
-        """List the batches of this run. All ranks do, so that their random numbers advance alike."""
-        loop, self._drawn, self._own_shares = self._loop, {}, {}
-        for index, loader in enumerate(self.loaders):
-            if isinstance(loader, StreamShard):
-                self._checks.open_stream(index, loader)
-        with preparing(self._channel, _CALL):
-            for index, shard in enumerate(self.shards):
-                if shard is not None:
-                    set_sampler_epoch(shard.loader, loop.trainer.current_epoch)
-                    wanted = self._combined_steps() or self._wanted[index]
-                    self._drawn[index] = shard.list_all(int(wanted) if math.isfinite(wanted) else None)
-        if self._drawn:
-            own = {index: batches for index, batches in self._drawn.items() if self._shard(index).is_own_share}
-            everyones = share(self._channel, _CALL, own)
-            for index in own:
-                shares = [theirs[index] for theirs in everyones]
-                self._own_shares[index] = self._checks.each_once(index, self._shard(index), shares)
-
-    def assign(self, layout: str, splits_batches: bool) -> None:
-        self.batches_before = [0] * len(self.shards)
-        if not self._drawn:
-            return
-        channel = self._channel
-        with preparing(channel, _CALL):
-            messages: list[Any] = [b""] * channel.size
-            is_odd = False
-            if channel.me == 0:
-                shares = [self._shares(index, layout, splits_batches) for index in self._drawn]
-                is_odd = any(
-                    len(each[0]) != len(each[-1]) if layout == "global" else sum(map(len, each)) > len(drawn)
-                    for each, drawn in zip(shares, self._drawn.values(), strict=True)
-                )
-                starts = [list(itertools.accumulate(map(len, each), initial=0)) for each in shares]
-                for rank in range(channel.size):
-                    own = [(each[rank], before[rank]) for each, before in zip(shares, starts, strict=True)]
-                    messages[rank] = pickled(own, "a sampler's indices")
-        self.has_odd_batches = share(channel, _CALL, is_odd)[0]
-        for index, (batches, before) in zip(self._drawn, pickle.loads(channel.swap(messages)[0]), strict=True):
-            shard, self.batches_before[index] = self._shard(index), before
-            shard.batches, shard.was_iterated = batches, False
-            self._loop.batch_counts[index] = max(len(batches), min(1, self._loop.batch_counts[index]))
-
-    def _shares(self, index: int, layout: str, splits_batches: bool) -> Sequence[Batches]:
-        shard, ranks = self._shard(index), self._channel.size
-        if shard.is_own_share:
-            shares = [shard.select(each) for each in self._own_shares[index]]
-            return with_even_end(shares) if layout == "global" and shard.yields_lists else shares
-        batches, steps = shard.select(self._drawn[index]), self._combined_steps()
-        if layout == "global" and self._can_be_strided(index, batches) and not (steps and self._some_are_uneven()):
-            return self._strided(shard, batches)
-        spread = in_turn if layout == "global" else even_runs
-        if steps:
-            if self._loop.combination == "max_size_cycle":
-                batches = list(itertools.islice(itertools.cycle(batches), steps))
-            # Padded, so that a shorter loader is cut at the same steps.
-            by_step = spread([*batches, *[None] * (steps - len(batches))], ranks)
-            return [[batch for batch in each if batch is not None] for each in by_step]
-        if layout == "global":
-            return with_even_end(in_turn(batches, ranks)) if shard.yields_lists else self._unbatched(shard, batches)
-        return even_runs(split_for(batches, ranks) if shard.yields_lists and splits_batches else batches, ranks)
-
-    def _unbatched(self, shard: Shard, items: Batches) -> list[Batches]:
-        order = shard.stock_order(self._loop.trainer.current_epoch)
-        return in_turn(items if order is None else order[: len(items)], self._channel.size)
-
-    def _can_be_strided(self, index: int, batches: Batches) -> bool:
-        source = index_sampler(self._shard(index).loader)
-        return isinstance(source, BatchSampler) and all(len(each) == source.batch_size for each in batches[:-1])
-
-    def _strided(self, shard: Shard, batches: Batches) -> list[Batches]:
-        source, ranks, limit = index_sampler(shard.loader), self._channel.size, self._loop.limit
-        is_plain = type(source) is BatchSampler
-        order = shard.stock_order(self._loop.trainer.current_epoch) if is_plain else None
-        if order is None:
-            return strided(list(itertools.chain.from_iterable(batches)), ranks, shard.batch_size, shard.drop_last)
-        step = ranks * shard.batch_size
-        if not isinstance(limit, int) and limit < 1:  # a fraction of the steps, as under stock DDP
-            limit = max(1, int(limit * (len(order) // step if shard.drop_last else math.ceil(len(order) / step))))
-        return strided(
-            order[: limit * step] if isinstance(limit, int) else order, ranks, shard.batch_size, shard.drop_last
+    def on_loaders_prepared(self, loaders: list[Any]) -> list[Any]:
+        """Lightning has counted one device's batches. Return the loaders that the user is to see."""
+        self.release()
+        self.parts, self._prepared = self._prepared, []
+        counts, limit, me = self._loop.batch_counts, self._loop.limit, self._channel.me
+        own_sizes = [(count, _own_samples(part.loader)) for part, count in zip(self.parts, counts, strict=True)]
+        own = own_sizes, self._data.me, [_replica(part.shard) for part in self.parts]
+        sizes, places, replicas = zip(
+            *self._checks.compare_datasets(loaders, [each.shard for each in self.parts], own), strict=True
         )
+        for index, (part, processed) in enumerate(zip(self.parts, loaders, strict=True)):
+            part.places = _declared([each[index] for each in replicas]) or places
+            part.has_batches = any(each[index][0] for each in sizes)
+            part.is_even = is_indexed(part.loader) and len({each[index] for each in sizes}) == 1
+            part.count = part.wanted = int(counts[index]) if math.isfinite(counts[index]) else None
+            if (shard := part.shard) is None or shard.is_own_share:
+                continue
+            ranks = len(set(part.places))
+            if isinstance(limit, int):  # Lightning counts such a limit for each rank
+                part.wanted = int(min(limit * ranks, sized_len(shard.source) or math.inf)) if part.count else 0
+            shard.whole = processed  # with Lightning's seeding of the workers
+            loaders[index] = part.loader = shard.marked(
+                view_of(shard, self._loop.trainer, part.places[me], ranks, self._layout)
+            )
+            set_sampler_epoch(part.loader, self._loop.trainer.current_epoch)
+            if self._runs_rebuilt_sampler(part, is_sanity_check=False):
+                part.count, part.is_even = sized_len(part.loader), len(shard.inner_sampler) % ranks == 0
+            elif (shares := self._dealer(part).preview()) is not None:
+                part.count, part.is_even = len(shares[part.places[me]]), plan.is_even(shares, shard.yields_lists)
+        for index, part in enumerate(self.parts):
+            self._show_count(index, part)
+        return loaders
 
-    def _some_are_uneven(self) -> bool:
-        return any(sum(map(len, batches)) % self._channel.size for batches in self._drawn.values())
+    def release(self) -> None:
+        for part in self.parts:
+            if part.shard is not None:
+                part.shard.plan = None
+
+    def start_run(self) -> None:
+        loop, parts = self._loop, self.parts
+        # A fetcher that reads ahead, or a loader that samples in a thread, would plan while a step still runs.
+        can_wait = not loop.steps_fetch_for_themselves and all(map(_samples_when_asked, parts))
+        self.plans_lazily = can_wait and loop.is_sequential
+        for index, part in enumerate(parts):
+            if isinstance(part.loader, StreamShard):
+                self._checks.open_stream(index, part.loader, self._data)
+            if (shard := part.shard) is not None:
+                shard.batches, shard.first, shard.was_iterated = None if part.has_batches else [], 0, False
+                part.equal_end = None
+            if loop.trainer.state.fn == "fit":  # Lightning does this to the passes, which have no sampler
+                for loader in [part.loader] if shard is None else [part.loader, shard.whole]:
+                    set_sampler_epoch(loader, loop.trainer.current_epoch)
+        if not can_wait:
+            self.plan_ahead()
+
+    def plan_ahead(self) -> None:
+        for part in () if self.plans_lazily else self.parts:
+            if part.shard is not None:
+                part.shard.planned()
+
+    def steps_of(self, part: Part) -> int | None:
+        """Return how many steps this rank runs. Until they are planned it is at least 1, so that every rank asks."""
+        assert part.shard is not None
+        if part.shard.batches is not None:
+            return len(part.shard.batches)
+        return None if part.count is None else max(1, min(part.count, self._most_steps))
+
+    def end_evenly(self, index: int) -> None:
+        part = self.parts[index]
+        assert part.shard is not None and part.shard.batches is not None and part.equal_end is not None
+        part.shard.first = len(part.shard.batches) - 1
+        self._set_batches(index, [*part.shard.batches[:-1], *part.equal_end])
+
+    @property
+    def _most_steps(self) -> Any:
+        """For each loader on each rank, beside the limit."""
+        trainer = self._loop.trainer
+        return trainer.num_sanity_val_steps if trainer.sanity_checking else math.inf
+
+    def _dealer(self, part: Part, in_a_run: bool = False) -> Dealer:
+        assert part.shard is not None
+        loop, ranks, wanted = self._loop, len(set(part.places)), part.wanted
+        is_sanity_check = in_a_run and loop.trainer.sanity_checking
+        limit = loop.limit
+        if is_sanity_check and math.isfinite(most := self._most_steps):
+            wanted = int(min(most * (1 if part.shard.is_own_share else ranks), math.inf if wanted is None else wanted))
+            limit = min(most, limit) if isinstance(limit, int) else most
+        return Dealer(part.shard, ranks, self._layout, limit, wanted, self.splits_batches, is_sanity_check)
+
+    def _plan(self, index: int) -> None:
+        part, channel = self.parts[index], self._channel
+        dealer = self._dealer(part, in_a_run=True)
+        shares = self._own_shares(index, dealer)
+        with preparing(channel, _CALL):
+            deal = self._draw(dealer) if shares is None else lambda: shares
+            messages: list[Any] = [b""] * channel.size
+            if channel.me == 0:
+                messages = [pickled(each, "a sampler's indices") for each in self._for_each_rank(part, deal())]
+        own: _Share = pickle.loads(send_each(channel, _CALL, messages)[0])
+        part.equal_end, part.batches_before, part.is_even = own.equal_end, own.batches_before, own.is_even
+        self._set_batches(index, own.batches)
+
+    def _own_shares(self, index: int, dealer: Dealer) -> list[Batches] | None:
+        """Return what each rank's own batch sampler yields, if that is what counts."""
+        part, shard = self.parts[index], dealer.shard
+        if not (shard.is_own_share or self._runs_rebuilt_sampler(part, dealer.is_sanity_check)):
+            return None
+        with preparing(self._channel, _CALL):
+            own = shard.list_all(dealer.wanted) if shard.is_own_share else list(map(list, index_sampler(part.loader)))
+        by_place = dict(zip(part.places, share(self._channel, _CALL, own), strict=True))
+        shares = [by_place[place] for place in sorted(by_place)]
+        if shard.is_own_share:
+            shares = self._checks.each_once(index, shard, shares)
+            shares = shares if self._channel.me else [shard.select(each) for each in shares]
+        elif sorted(itertools.chain(*itertools.chain(*shares))) != list(range(len(shard.inner_sampler))):
+            return None
+        elif dealer.is_sanity_check:
+            shares = [each[: int(min(self._most_steps, len(each)))] for each in shares]
+        return plan.with_even_end(shares) if self._layout == "global" and shard.yields_lists else shares
+
+    def _runs_rebuilt_sampler(self, part: Part, is_sanity_check: bool) -> bool:
+        """Stock DDP builds the user's batch sampler anew on each rank. If cut short, that has other samples."""
+        shard = part.shard
+        if shard is None or shard.sampler is None or shard.is_regular or shard.select is not list:
+            return False
+        sees_all = part.wanted == sized_len(shard.source) and not shard.drop_last
+        return self._loop.is_sequential and (sees_all or is_sanity_check)
+
+    def _draw(self, dealer: Dealer) -> Callable[[], list[Batches]]:
+        """Run the sampler, as every rank must for its random numbers to advance. Return what deals the result."""
+        shard, loop, steps = dealer.shard, self._loop, self._combined_steps()
+        if dealer.follows_stocks_order and steps is None:
+            return partial(dealer.in_order, shard.stock_order())
+        # Stock DDP's shuffle draws nothing from the global generator, which training goes on with.
+        keeps_state = loop.trainer.state.fn == "fit" and shard.sampler is not None and shard.sampler.shuffle
+        with torch.random.fork_rng(devices=[], enabled=keeps_state):
+            batches = shard.list_all(steps or dealer.wanted)
+        if steps is None:
+            return lambda: dealer.from_batches(shard.select(batches))
+        return partial(dealer.step_by_step, batches, steps, loop.combination == "max_size_cycle")
+
+    def _for_each_rank(self, part: Part, shares: list[Batches]) -> list[_Share]:
+        assert part.shard is not None
+        shard, ends = part.shard, None
+        if self._layout == "auto" and self._loop.is_sequential and shard.yields_lists and not shard.drop_last:
+            ends = plan.equal_end(shares, shard.batch_size)
+        if ends is not None and not (self.plans_lazily and len(shares[0]) > 1 and not part.steps_gather):
+            # No step will tell in time. Stock DDP does not pad in predict, and other batch samplers group on purpose.
+            if part.steps_gather or (shard.batch_size and not self._loop.trainer.predicting):
+                shares = [[*each[: len(shares[0]) - 1], *end] for each, end in zip(shares, ends, strict=True)]
+            ends = None
+        starts = list(itertools.accumulate(map(len, shares), initial=0))
+        is_even = plan.is_even(shares, shard.yields_lists)
+        return [
+            _Share(shares[at], ends[at] if ends and len(shares[at]) == len(shares[0]) else None, starts[at], is_even)
+            for at in part.places
+        ]
 
     def _combined_steps(self) -> int | None:
-        """Return one device's step count if each step has a batch of every loader, which must then stay aligned."""
+        """Return one device's step count if each step has a batch of every loader, and they must be kept aligned."""
         loop = self._loop
-        if loop.is_sequential or not all(each is not None and not each.is_own_share for each in self.shards):
+        if loop.is_sequential or not all(each.shard is not None and not each.shard.is_own_share for each in self.parts):
             return None
-        steps = (min if loop.combination == "min_size" else max)(self._wanted)
-        return int(steps) if math.isfinite(max(self._wanted)) else None
+        dealers = [self._dealer(part, in_a_run=True) for part in self.parts]
+        wanted = [each.wanted for each in dealers if each.wanted is not None]
+        if len(wanted) < len(dealers) or keeps_loaders_aligned(dealers, loop.combination):
+            return None
+        return (min if loop.combination == "min_size" else max)(wanted)
 
-    def _shard(self, index: int) -> Shard:
-        shard = self.shards[index]
-        assert shard is not None
-        return shard
+    def _set_batches(self, index: int, batches: Batches) -> None:
+        part = self.parts[index]
+        assert part.shard is not None
+        part.shard.batches = batches
+        if not self._loop.trainer.sanity_checking:
+            part.count = len(batches)
+            self._show_count(index, part)
+        self._loop.recount()
+
+    def _show_count(self, index: int, part: Part) -> None:
+        # At a count of 0, Lightning would skip the loop and checkpoint at other times than the other ranks.
+        if part.count is not None:
+            self._loop.batch_counts[index] = max(part.count, int(part.has_batches))
+
+
+def _own_samples(loader: Any) -> int | None:
+    return sized_len(sampler_of(loader)) if is_indexed(loader) else None
+
+
+def _replica(shard: Shard | None) -> tuple[int, int] | None:
+    """Return the rank and the rank count that the user has given torch's sampler."""
+    if shard is None or not shard.has_users_sampler:
+        return None
+    sampler = sampler_of(shard.original)
+    return sampler.rank, sampler.num_replicas
+
+
+def _declared(replicas: Sequence[tuple[int, int] | None]) -> list[int] | None:
+    """Return each rank's share, if their samplers together make one whole."""
+    given = {each for each in replicas if each is not None}
+    is_whole = None not in replicas and given == {(rank, len(given)) for rank in range(len(given))}
+    return [each[0] for each in replicas if each is not None] if is_whole else None
+
+
+def _samples_when_asked(part: Part) -> bool:
+    is_plain = part.shard is None or type(part.loader).__iter__ is torch.utils.data.DataLoader.__iter__
+    return is_plain and part.count is not None

@@ -10,9 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
 from lightning_distplug.collectives.agreement import share
-from lightning_distplug.collectives.attendance import unannounced
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.group import backend_device
+from lightning_distplug.collectives.participants import unannounced
 from lightning_distplug.collectives.payload.tensor_bytes import as_bytes
 
 

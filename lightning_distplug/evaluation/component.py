@@ -13,16 +13,16 @@ from torch.distributed import ReduceOp
 
 from lightning_distplug.adapters.monai import exact_monai_metrics
 from lightning_distplug.collectives.agreement import CollectiveError
-from lightning_distplug.collectives.attendance import ROLL_CALL
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.collectives.gather import gather
-from lightning_distplug.collectives.group import Group, world_size
+from lightning_distplug.collectives.gather import gather_over
+from lightning_distplug.collectives.group import world_size
+from lightning_distplug.collectives.participants import PARTICIPANTS
 from lightning_distplug.compat.loops import observing
 from lightning_distplug.compat.metrics import exact_metrics
 from lightning_distplug.compat.namespaces import from_lightning
 from lightning_distplug.compat.patches import Patch
 from lightning_distplug.compat.trainer_state import convert_to_tensors, in_training_batch
-from lightning_distplug.component import Component
+from lightning_distplug.component import Component, Groups
 from lightning_distplug.evaluation.all_gather import all_gather, all_gather_in_step
 from lightning_distplug.evaluation.run import ExactEvaluation, Options
 from lightning_distplug.lockstep.calls import Calls
@@ -40,8 +40,8 @@ Proceed = Callable[..., Any]
 
 
 class Evaluation(Component):
-    def __init__(self, trainer: pl.Trainer, group: Group, signals: Signals, options: Options) -> None:
-        super().__init__(trainer, group)
+    def __init__(self, trainer: pl.Trainer, groups: Groups, signals: Signals, options: Options) -> None:
+        super().__init__(trainer, groups)
         self._signals, self._options = signals, options
         self._evaluation: ExactEvaluation | None = None
 
@@ -50,12 +50,14 @@ class Evaluation(Component):
 
     def setup(self, proceed: Proceed, trainer: pl.Trainer) -> None:
         enter = self._run.enter_context
-        self._evaluation = enter(observing(trainer, partial(ExactEvaluation, self.group, self._signals, self._options)))
+        self._evaluation = enter(
+            observing(trainer, partial(ExactEvaluation, self.groups, self._signals, self._options))
+        )
+        self._run.callback(self._evaluation.close)
         self._run.callback(setattr, self, "_evaluation", None)
         enter(exact_metrics(self.group))
         enter(exact_monai_metrics())
         enter(_ALL_GATHER.wrap(from_lightning(trainer, "LightningModule"), "all_gather", _whole_structures))
-        enter(_ALL_GATHER.set(trainer.strategy, "takes_uneven_data", self._takes_uneven_data))
         proceed(trainer)
 
     def validation_step(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
@@ -74,12 +76,13 @@ class Evaluation(Component):
     predict_step = test_step
 
     def all_gather(self, proceed: Proceed, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        if not self._takes_uneven_data():
+        if not self.takes_uneven_data():
             return proceed(tensor, group, sync_grads)
         if is_stand_in(self.trainer):  # the step may index the result by its rank
             return apply_to_collection(tensor, Tensor, lambda each: each.expand(world_size(group), *each.shape).clone())
         group, device = group or self.group, self.trainer.strategy.root_device
-        if self._among_steps and isinstance(calls := ROLL_CALL.get(), Calls):
+        is_everyone = world_size(group) == self.trainer.world_size
+        if self._among_steps and is_everyone and isinstance(calls := PARTICIPANTS.get(), Calls):
             return all_gather_in_step(calls, group, tensor, device, sync_grads)
         return all_gather(Channel.open(group), tensor, device, sync_grads)
 
@@ -89,25 +92,25 @@ class Evaluation(Component):
         name = str(getattr(reduce_op, "name", reduce_op)).lower()
         if not (self._among_steps and isinstance(tensor, Tensor) and name in _REDUCTIONS):
             return proceed(tensor, group, reduce_op)
-        stacked = gather(tensor.as_subclass(Tensor).unsqueeze(0), group=group or self.group)
+        stacked = self._from_all(tensor.as_subclass(Tensor).unsqueeze(0), group)
         reduced = _REDUCTIONS[name](stacked, 0)  # type: ignore[operator]
         return tensor.copy_(reduced / len(stacked) if name in ("mean", "avg") else reduced)
 
     def reduce_boolean_decision(self, proceed: Proceed, decision: bool, all: bool = True) -> bool:
         if not self._among_steps:
             return proceed(decision, all)
-        return (min if all else max)(gather([bool(decision)], group=self.group))
+        return (min if all else max)(self._from_all([bool(decision)]))
 
     def barrier(self, proceed: Proceed, *args: Any, **kwargs: Any) -> None:
         if not self._among_steps:
             proceed(*args, **kwargs)
-        elif isinstance(calls := ROLL_CALL.get(), Calls):
-            calls(self.group, moves_data=False)
+        else:
+            Channel.open(self.group, "barrier")
 
     def broadcast(self, proceed: Proceed, obj: Any, src: int = 0) -> Any:
         if not self._among_steps:
             return proceed(obj, src)
-        if sent := gather([obj] if self.trainer.global_rank == src else [], group=self.group):
+        if sent := self._from_all([obj] if self.trainer.global_rank == src else []):
             return sent[0]
         if is_stand_in(self.trainer):
             return obj
@@ -116,11 +119,14 @@ class Evaluation(Component):
             "`DistPlugStrategy(exact_eval=False)` to pad the data as stock DDP does."
         )
 
+    def _from_all(self, own: Any, group: Any = None) -> Any:
+        return gather_over(Channel.open(group or self.group, "reduce"), own, keep_subclasses=True)
+
     @property
     def _among_steps(self) -> bool:
         return self._evaluation is not None and self._evaluation.among_steps
 
-    def _takes_uneven_data(self) -> bool:
+    def takes_uneven_data(self) -> bool:
         # Training batches are even, and checking their sizes would make the host wait for the GPU.
         return self._evaluation is not None and not in_training_batch(self.trainer)
 
@@ -128,7 +134,9 @@ class Evaluation(Component):
 def _whole_structures(stock: Proceed) -> Proceed:
     def module_all_gather(module: pl.LightningModule, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
         strategy = module.trainer.strategy
-        if not getattr(strategy, "takes_uneven_data", bool)():
+        if not any(
+            isinstance(each, Evaluation) and each.takes_uneven_data() for each in getattr(strategy, "components", ())
+        ):
             return stock(module, data, group, sync_grads)
         return strategy.all_gather(convert_to_tensors(data, module.device), group, sync_grads)
 

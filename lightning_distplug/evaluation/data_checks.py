@@ -1,73 +1,83 @@
 """Notice data that would be lost or seen twice, and say what to set."""
 
+import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
 
 from lightning_distplug.adapters.datasets import is_table
-from lightning_distplug.adapters.litdata import drops_samples
+from lightning_distplug.adapters.litdata import every_sample_kept
 from lightning_distplug.collectives.agreement import CollectiveError, preparing, require_same, share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.compat.loaders import is_indexed
-from lightning_distplug.evaluation.warn_once import WarnOnce
-from lightning_distplug.sharding.digests import dataset_digest, digest
-from lightning_distplug.sharding.layouts import Batches, without_padding
-from lightning_distplug.sharding.shard import Shard
-from lightning_distplug.sharding.streams import StreamShard
+from lightning_distplug.data.digests import dataset_digest
+from lightning_distplug.data.plan import Batches, without_padding
+from lightning_distplug.data.shard import Shard, sampler_of
+from lightning_distplug.data.streams import StreamShard
+from lightning_distplug.warn_once import WarnOnce
 
 _CALL = "exact evaluation"
 _OWN_SHARES = "Give all ranks the same loaders, or set `use_distributed_sampler=False` if each has its own share."
-_COMPARED_BATCHES = 2
 
 
 class DataChecks:
-    def __init__(self, channel: Channel, warn: WarnOnce) -> None:
-        self._channel, self._warn = channel, warn
+    def __init__(self, channel: Channel, warn: WarnOnce, until_teardown: ExitStack) -> None:
+        self._channel, self._warn, self._until_teardown = channel, warn, until_teardown
         self._have_one_dataset: list[bool] = []
-        self._first_batches: list[str | None] = []
+        self._look_whole: list[int] = []  # the loaders of which every rank seems to draw all
 
-    def compare_datasets(self, loaders: Sequence[Any], shards: Sequence[Shard | None], counts: Any) -> list[Any]:
-        """Check that the ranks hold the same data wherever we shard it, and return each rank's `counts`."""
+    def keep_last_samples(self, loader: Any) -> None:
+        self._until_teardown.enter_context(every_sample_kept(loader))
+
+    def compare_datasets(self, loaders: Sequence[Any], shards: Sequence[Shard | None], own: Any) -> list[Any]:
+        """Check that the ranks hold the same data wherever we shard it, and return each rank's `own`."""
         with preparing(self._channel, _CALL):
-            datasets = [None if each is None else each.loader.dataset for each in shards]
-            kinds = [_kind(shard) for shard in shards]
-            contents = [(sized_len(each), dataset_digest(each) if self._channel.peers else None) for each in datasets]  # type: ignore[arg-type]
-        reports = share(self._channel, _CALL, (kinds, contents, counts))
-        require_same(
-            "The evaluation data",
-            {rank: str(theirs).replace("'", "") for rank, (theirs, _, _) in enumerate(reports)},
-            _OWN_SHARES,
+            datasets: list[Any] = [each.dataset if is_indexed(each) else None for each in loaders]
+            contents = [(sized_len(each), dataset_digest(each) if self._channel.peers else None) for each in datasets]
+        kinds, all_contents, owns = zip(
+            *share(self._channel, _CALL, (list(map(_kind, shards)), contents, own)), strict=True
         )
-        self._have_one_dataset = [len({each[1][index] for each in reports}) == 1 for index in range(len(shards))]
-        for index, shard in enumerate(shards):
-            if shard is not None and not shard.is_own_share and not self._have_one_dataset[index]:
+        require_same(
+            "The evaluation data", {at: str(each).replace("'", "") for at, each in enumerate(kinds)}, _OWN_SHARES
+        )
+        self._have_one_dataset = [len(set(each)) == 1 for each in zip(*all_contents, strict=True)]
+        self._look_whole = []
+        for index, (shard, (length, digest)) in enumerate(zip(shards, contents, strict=True)):
+            if shard is None and self._have_one_dataset[index] and digest is not None:
+                self._look_whole += [index] * (sized_len(sampler_of(loaders[index])) == length)
+            elif shard is not None and not shard.is_own_share and not self._have_one_dataset[index]:
                 problem = (
                     f"The ranks hold different data in evaluation loader {index}, and each would use only a part of "
                     f"its own. {_OWN_SHARES}"
                 )
-                if is_table(shard.loader.dataset):  # other datasets may only be random numbers with no seed
+                if is_table(shard.whole.dataset):  # other datasets may only be random numbers with no seed
                     raise CollectiveError(problem)
                 self._warn(problem)
-            if self._channel.peers and drops_samples(loaders[index]):
+        return list(owns)
+
+    def compare_loaded(self, fingerprints: Sequence[Sequence[Hashable]]) -> None:
+        for index in self._look_whole:
+            if len({each[index] for each in fingerprints}) > 1:
                 self._warn(
-                    f"litdata drops samples of evaluation loader {index} to give all ranks equally many batches. Pass "
-                    "`drop_last=False` to its StreamingDataset: uneven ranks are safe under this strategy."
+                    f"Every rank draws all of evaluation loader {index}, whose dataset looks the same on all, but they "
+                    "load different batches, as with random augmentation. Each rank's samples count. To count them "
+                    "once, leave the loader to be sharded."
                 )
-        return [each[2] for each in reports]
 
     def each_once(self, index: int, shard: Shard, shares: list[Batches]) -> list[Batches]:
         """Return what the ranks' own samplers gave, less their padding."""
-        length = sized_len(shard.loader.dataset)
+        length = sized_len(shard.whole.dataset)
         if not self._have_one_dataset[index] or length is None:
             return shares
         batched = shares if shard.yields_lists else [[[sample] for sample in each] for each in shares]
         if any(not isinstance(sample, int) for each in batched for batch in each[:1] for sample in batch):
             return shares
-        if shard.was_resumed and hasattr(shard.sampler, "total_size"):
+        if shard.was_resumed and hasattr(shard.inner_sampler, "total_size"):
             # The first samples, which the padding repeats, are gone. It is the last sample of the last ranks.
-            real = len(shares) - (shard.sampler.total_size - length)
+            real = len(shares) - (shard.inner_sampler.total_size - length)
             trimmed = [
                 each if rank < real or not each else [*each[:-1], each[-1][:-1]] for rank, each in enumerate(batched)
             ]
@@ -75,10 +85,10 @@ class DataChecks:
         else:
             trimmed = without_padding(batched)
             uses = Counter(sample for each in trimmed for batch in each for sample in batch)
-            repeats, is_whole = uses.total() - len(uses), len(shares[self._channel.me]) == sized_len(shard.loader)
+            repeats, is_whole = uses.total() - len(uses), max(map(len, shares)) >= (sized_len(shard.whole) or math.inf)
             if repeats or (is_whole and len(uses) < length):
                 self._warn(
-                    f"The {type(getattr(shard, 'sampler', shard.loader.batch_sampler)).__name__} of evaluation loader "
+                    f"The {type(shard.inner_sampler).__name__} of evaluation loader "
                     f"{index} shards by itself. Together the ranks draw {len(uses)} of its {length} samples, and "
                     f"{repeats} repeats. Leave the sampler out to have each sample once."
                 )
@@ -86,32 +96,16 @@ class DataChecks:
                 return shares
         return trimmed if shard.yields_lists else [[sample for (sample,) in each] for each in trimmed]
 
-    def open_stream(self, index: int, stream: StreamShard) -> None:
-        if not stream.open(self._channel):
+    def open_stream(self, index: int, stream: StreamShard, data: Channel) -> None:
+        if not stream.open(data):
             self._warn(
                 f"shard_streams=True leaves evaluation loader {index} as it is, because it starts differently on each "
                 "rank. That is right if it shards itself. If it is only shuffled or augmented, each rank sees all of "
                 "it: give it the same seed on every rank."
             )
 
-    def see_batch(self, loader: Any, step: int, batch: Any) -> None:
-        if step < _COMPARED_BATCHES and self._channel.peers and not is_indexed(loader):
-            self._first_batches.append(digest(batch))
-
-    def take_first_batches(self) -> list[str | None]:
-        seen, self._first_batches = self._first_batches, []
-        return seen
-
-    def compare_streams(self, index: int, loader: Any, first_batches: Mapping[int, list[str | None]]) -> None:
-        starts = Counter(tuple(each) for each in first_batches.values() if each and None not in each)
-        if not isinstance(loader, StreamShard) and any(count > 1 for count in starts.values()):
-            self._warn(
-                f"Evaluation loader {index} yields the same batches on several ranks, so each sample counts several "
-                "times. Set `DistPlugStrategy(shard_streams=True)`, or shard the stream yourself."
-            )
-
 
 def _kind(shard: Shard | None) -> str:
     if shard is None or shard.is_own_share:
         return "not sharded" if shard is None else "sharded by its sampler"
-    return f"{sized_len(shard.loader.dataset)} samples"
+    return f"{sized_len(shard.whole.dataset)} samples"

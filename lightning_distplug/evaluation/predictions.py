@@ -1,30 +1,36 @@
 """`exact_predict`: number the batches as one device does, and give every rank all predictions."""
 
 from collections import namedtuple
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from lightning_distplug.adapters.pytorch_forecasting import lists_of_batches
 from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.copies import without_copies
 from lightning_distplug.collectives.gather import gather_over
-from lightning_distplug.compat.loops import ObservedPredictionLoop
+from lightning_distplug.data.fingerprint import fingerprint_of
 from lightning_distplug.evaluation.assignment import Assignment
 
 
 class Predictions:
-    def __init__(self, loop: ObservedPredictionLoop, channel: Channel, assignment: Assignment) -> None:
+    def __init__(self, loop: Any, channel: Channel, assignment: Assignment) -> None:
         self._loop, self._channel, self._assignment = loop, channel, assignment
+        self._fingerprints: Sequence[Sequence[Hashable]] = ()
         self._steps: list[tuple[int, int]] = []  # the loader and the batch's number, for each of this rank's steps
 
     def number(self, loader: int, step: int) -> int:
-        if self._assignment.shards[loader] is None:  # lengths are unknown, so the ranks' batches count in turn
+        part = self._assignment.parts[loader]
+        if part.shard is None:  # lengths are unknown, so the ranks' batches count in turn
             return step * self._channel.size + self._channel.me
-        return self._assignment.batches_before[loader] + step
+        return part.batches_before + step
 
     def add_step(self, loader: int, step: int) -> None:
         self._steps.append((loader, self.number(loader, step)))
 
-    def join(self) -> None:
+    def join(self, fingerprints: Sequence[Sequence[Hashable]]) -> None:
+        """`fingerprints` has, for each rank, one of each loader's samples."""
+        self._fingerprints = fingerprints
         for loader, lists in enumerate(self._loop.lists_of_batches()):
             for each in lists:
                 self._join(each, [step for step in self._steps if step[0] == loader])
@@ -36,8 +42,18 @@ class Predictions:
     def _join(self, entries: list[Any], steps: list[tuple[int, int]]) -> None:
         classes = _LocalClasses()
         own = list(zip(steps, map(classes.pack, entries), strict=False))  # a list that is not in use is empty
-        gathered = gather_over(self._channel, own, call="exact_predict", root="a prediction")
+        by_rank = gather_over(self._channel, own, concat=False, call="exact_predict", root="a prediction")
+        gathered = []
+        for loader in range(len(self._assignment.parts)):
+            shares = [[pair for pair in each if pair[0][0] == loader] for each in by_rank]
+            fingerprints = dict(enumerate(each[loader] for each in self._fingerprints))
+            for rank in without_copies(fingerprints, partial(_agree, shares)):
+                gathered += shares[rank]
         entries[:] = [classes.unpack(entry) for _, entry in sorted(gathered, key=lambda pair: pair[0])]
+
+
+def _agree(shares: list[list[Any]], first: int, second: int) -> bool:
+    return fingerprint_of(entry for _, entry in shares[first]) == fingerprint_of(entry for _, entry in shares[second])
 
 
 class _Packed(NamedTuple):

@@ -1,36 +1,37 @@
 """One exact run of an evaluation loop: which part acts at which point of it."""
 
-import copy
-from collections import UserDict
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_distplug.adapters.monai import exact_monai_metrics
-from lightning_distplug.collectives.agreement import CollectiveError, share
-from lightning_distplug.collectives.attendance import taking_roll
+from lightning_distplug.collectives.agreement import CollectiveError
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.collectives.group import Group
-from lightning_distplug.compat.loaders import is_indexed
+from lightning_distplug.collectives.participants import among
 from lightning_distplug.compat.loops import ObservedEvaluationLoop, ObservedLoop, ObservedPredictionLoop
-from lightning_distplug.compat.metrics import forget_results, row_types, type_empty_states
+from lightning_distplug.compat.metrics import fingerprinted_metrics, forget_results, row_types, type_empty_states
 from lightning_distplug.compat.trainer_state import run_store, strategy_timeout
+from lightning_distplug.component import Groups
+from lightning_distplug.data.fingerprint import Fingerprint
+from lightning_distplug.data.streams import samples_in
 from lightning_distplug.evaluation.assignment import Assignment
 from lightning_distplug.evaluation.buffers import rank_zero_buffers, sync_as_ddp_would
 from lightning_distplug.evaluation.data_checks import DataChecks
-from lightning_distplug.evaluation.layout_choice import LayoutChoice, user_state
 from lightning_distplug.evaluation.logged_values import EPOCH_VALUES, LoggedValues
+from lightning_distplug.evaluation.own_state import appended_rows_dropped
+from lightning_distplug.evaluation.passes import Pass
 from lightning_distplug.evaluation.predictions import Predictions
-from lightning_distplug.evaluation.warn_once import WarnOnce
+from lightning_distplug.evaluation.random_state import RandomState
+from lightning_distplug.evaluation.same_samples import SameSamples
 from lightning_distplug.lockstep.calls import Calls
 from lightning_distplug.lockstep.heartbeat import Heartbeat
 from lightning_distplug.lockstep.signals import Signals
-from lightning_distplug.lockstep.stand_in import standing_in
+from lightning_distplug.lockstep.stand_in import StandIns, lend, spare
 from lightning_distplug.lockstep.sync_points import Phase, Position, Stage, SyncPoints
-from lightning_distplug.sharding.streams import sample_count
+from lightning_distplug.warn_once import WarnOnce
 
 
 class Options(NamedTuple):
@@ -40,62 +41,91 @@ class Options(NamedTuple):
 
 
 class ExactEvaluation:
-    """Observes a loop, from the strategy's setup to its teardown."""
+    """Observes a loop, from the strategy's setup to its teardown.
 
+    Attributes:
+        passes: What the loop iterates over, for each loader.
+    """
+
+    same_samples: SameSamples
     _calls: Calls
+    _stand_ins: StandIns
+    _random_before: list[list[int]]
 
-    def __init__(self, group: Group, signals: Signals, options: Options, loop: ObservedLoop) -> None:
-        self._loop, self._group, self._signals = loop, group, signals
-        self._channel, self._warn = Channel(group), WarnOnce()
-        self._checks = DataChecks(self._channel, self._warn)
-        self._assignment = Assignment(loop, self._channel, self._checks, options.shard_streams)
-        self._choice = LayoutChoice(options.eval_batches, loop, self._warn)
-        self._predictions: Predictions | None = None
-        if options.exact_predict and isinstance(loop, ObservedPredictionLoop):
-            if options.eval_batches == "global":
-                raise ValueError("exact_predict=True needs one device's batches. Leave out eval_batches='global'.")
-            self._predictions = Predictions(loop, self._channel, self._assignment)
-        self._points = SyncPoints(group, signals)
+    def __init__(self, groups: Groups, signals: Signals, options: Options, loop: ObservedLoop) -> None:
+        self._loop, self._signals, self._until_teardown = loop, signals, ExitStack()
+        channel = self._channel = Channel(groups.control)
+        self._warn = WarnOnce()
+        self._checks = DataChecks(channel, self._warn, self._until_teardown)
+        numbers_batches = options.exact_predict and isinstance(loop, ObservedPredictionLoop)
+        if numbers_batches and options.eval_batches == "global":
+            raise ValueError("exact_predict=True needs one device's batches. Leave out eval_batches='global'.")
+        layout = "whole" if numbers_batches else options.eval_batches
+        self._assignment = Assignment(loop, channel, Channel(groups.data), self._checks, layout, options.shard_streams)
+        self._assignment.splits_batches = not numbers_batches
+        self._until_teardown.callback(self._assignment.release)
+        self._predictions = Predictions(loop, channel, self._assignment) if numbers_batches else None
+        self._points = SyncPoints(channel, signals)
         self._values: LoggedValues | None = None
         self._heartbeat: Heartbeat | None = None
-        self._store = run_store(loop.trainer, "evaluation") if self._channel.peers else None
+        self._store = run_store(loop.trainer, "evaluation") if channel.peers else None
+        self._random = RandomState(loop.trainer.strategy.root_device)
         self._runs = 0
         self._until_run_ends = ExitStack()
         self._steps_before_loader = self._points.steps
         self._batch: Any = None  # the running step's, to lend to a rank that stands in
+        self.passes: list[Pass] = []
+
+    def close(self) -> None:
+        self._until_teardown.close()
 
     @property
     def among_steps(self) -> bool:
         return self._points.among_steps
 
+    @property
+    def can_stand_in(self) -> bool:
+        return not self._loop.steps_fetch_for_themselves
+
     def prepare_loader(self, loader: Any, as_on_one_device: Callable[[Any], Any]) -> Any:
         return self._assignment.prepare_loader(loader, as_on_one_device)
 
-    def on_loaders_prepared(self) -> None:
-        self._assignment.on_loaders_prepared()
+    def on_loaders_prepared(self, loaders: list[Any]) -> list[Any]:
+        self.passes = []
+        return self._assignment.on_loaders_prepared(loaders)
 
-    def before_iterating(self, again: bool) -> None:
-        if not again:
-            self._assignment.draw()
-        self._assignment.assign(self._choice.layout, splits_batches=self._predictions is None)
+    def before_iterating(self, loaders: list[Any]) -> list[Pass]:
+        assignment, loop = self._assignment, self._loop
+        self.passes = self.passes or [  # kept for their persistent workers
+            Pass(assignment, index, loader, self._before_loader, self._steps_gather)
+            for index, loader in enumerate(loaders)
+        ]
+        assignment.start_run()
+        for each, part in zip(self.passes, assignment.parts, strict=True):
+            each.fingerprint = Fingerprint() if part.may_have_copies else None
+        self.same_samples = SameSamples(self.passes, loop.is_sequential, loop.trainer.lightning_module)
+        return self.passes
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        points = self._points = SyncPoints(self._group, self._signals)
-        self._calls = Calls(points, self)
-        self._runs += 1
+        loop, points = self._loop, SyncPoints(self._channel, self._signals)
+        self._points, self._stand_ins, self._runs = points, StandIns(loop.trainer), self._runs + 1
+        self.same_samples = SameSamples([], True, loop.trainer.lightning_module)
+        self._calls = Calls(points, self, self._until_run_ends)
         if self._store is not None:
             store = dist.PrefixStore(str(self._runs), self._store)
-            timeout = strategy_timeout(self._loop.trainer).total_seconds()
-            self._heartbeat = Heartbeat(points, self._signals, store, timeout)
-        with ExitStack() as stack:
-            for context in (self._until_run_ends, self._signals.deferred(), exact_monai_metrics()):
-                stack.enter_context(context)  # type: ignore[arg-type]
-            stack.enter_context(self._calls.intercepted() if self._channel.peers else taking_roll(None))
-            if isinstance(self._loop, ObservedEvaluationLoop):
-                self._values = LoggedValues(self._loop, points, self._calls, self._warn)
-                self._loop.results.before_read = self._values.before_read
-                stack.callback(setattr, self._loop.results, "before_read", None)
+            timeout = strategy_timeout(loop.trainer).total_seconds()
+            self._heartbeat = Heartbeat(points, self._calls, self._signals, store, timeout)
+        with (
+            self._until_run_ends as stack,
+            self._signals.deferred(),
+            exact_monai_metrics(),
+            fingerprinted_metrics(lambda metric: self.same_samples.of_metric(metric)),
+            among(self._calls if self._channel.peers else None),
+        ):
+            if isinstance(loop, ObservedEvaluationLoop):
+                self._values = LoggedValues(loop, points, self._warn, lambda at: self.same_samples.of_loader(at))
+                stack.callback(setattr, loop.results, "before_read", None)
             try:
                 yield
             except CollectiveError as error:
@@ -105,50 +135,47 @@ class ExactEvaluation:
                 points.wait_for_all()
             finally:
                 points.position, self._batch = Position(Stage.AFTER_STEPS), None
-                self._choice.after_first_step()
 
     def before_start_hooks(self) -> None:
         trainer: Any = self._loop.trainer
+        self._watch_calls_if_uneven()
         if isinstance(model := trainer.strategy.model, DistributedDataParallel):
             self._until_run_ends.enter_context(rank_zero_buffers(self._channel, model, trainer.callbacks))
 
-    def before_steps(self, again: bool) -> None:
-        if not again:
-            self._points.wait_for_all()  # a start hook's collectives come first
-            if isinstance(model := self._loop.trainer.strategy.model, DistributedDataParallel):
-                sync_as_ddp_would(self._channel, model)
-            loaders = self._assignment.shards[:1] if self._loop.is_sequential else self._assignment.shards
-            self._choice.before_steps(bool(self._channel.peers) and all(each is not None for each in loaders))
-        elif self._values is not None:
-            self._values.samples.clear()
-            self._values.steps.clear()
-        if self._values is not None:
-            self._values.has_odd_batches = self._assignment.has_odd_batches
+    def before_steps(self) -> None:
+        # A start hook's collectives come first.
+        self._random_before = list(self._points.wait_for_all(content=self._random.checksums()).values())
+        self._assignment.plan_ahead()
+        if isinstance(model := self._loop.trainer.strategy.model, DistributedDataParallel):
+            sync_as_ddp_would(self._channel, model)
         self._points.position, self._points.own_steps = Position(Stage.STEPS), 0
         self._steps_before_loader = [0] * self._channel.size
+        self._calls.start_steps()
 
     def before_step(self, batch: Any, loader: int) -> None:
-        points = self._points
-        if points.own_steps:
-            self._choice.after_first_step()
+        points, part = self._points, self._assignment.parts[loader]
+        self._watch_calls_if_uneven()
         self._close_loaders_before(loader)
         if self._heartbeat is not None:
             self._heartbeat.between_steps()
         step = points.own_steps - self._steps_before_loader[self._channel.me]
         points.position = Position(Stage.STEPS, loader, step=step + 1)
         points.own_steps += 1
-        self._batch = copy.copy(batch) if isinstance(batch, (dict, list, UserDict)) else batch  # steps pop entries
-        self._checks.see_batch(self._assignment.loaders[loader], step, batch)
-        samples = self._sample_count(batch, loader, step)
-        if self._values is not None and self._loop.results is not None:
-            self._values.samples[loader] += samples
-            self._values.steps[loader] += 1
-            self._loop.results.forget_step_values()
+        self._batch = spare(batch) if self._calls.sees_raw_calls else None
+        self.same_samples.start_loader(loader)
+        if self._values is not None:
+            planned = () if part.shard is None or not part.shard.yields_lists else part.shard.planned()
+            samples = len(planned[step]) if step < len(planned) else samples_in(batch, part.loader)
+            self._values.before_step(loader, samples)
         if self._predictions is not None:
             self._predictions.add_step(loader, step)
 
     def batch_number(self, loader: int, step: int) -> int:
         return step if self._predictions is None else self._predictions.number(loader, step)
+
+    def batch_indices(self, loader: Any) -> Any:
+        shard = next((each.shard for each in self._assignment.parts if each.loader is loader), None)
+        return shard if shard is not None and shard.whole.batch_sampler is not None else None
 
     def after_step_method(self) -> None:
         """Merge per-step values before the batch-end hooks can read them."""
@@ -156,67 +183,62 @@ class ExactEvaluation:
             self._values.sync_step_values()
         self._points.position = self._points.position._replace(phase=Phase.BATCH_END)
 
-    def on_talk(self) -> None:
-        if any(each is not None for each in self._assignment.shards):
-            self._choice.on_talk(self._points.notes)
-
     def stand_in(self, position: Position, lender: int, ranks: list[int]) -> None:
-        points, me = self._points, self._channel.me
-        batch = share(self._channel, "a stand-in step", self._batch if me == lender else None)[lender]
-        if me not in ranks:
+        points, trainer = self._points, self._loop.trainer
+        batch = lend(self._channel, self._batch, [lender], ranks)
+        if self._channel.me not in ranks:
             return
-        waiting_at, before = points.position, user_state(self._loop)
+        waiting_at = points.position
         points.position, self._calls.standing_in = position._replace(phase=Phase.STEP), True
         try:
-            with standing_in(self._loop.trainer):
+            with self._stand_ins.step(), appended_rows_dropped(trainer):
                 self._loop.run_stand_in(batch, position.step - 1, position.loader)
         finally:
             points.position, self._calls.standing_in = waiting_at, False
-        before.restore()
 
     def after_steps(self) -> None:
-        self._close_loaders_before(len(self._assignment.shards) if self._loop.is_sequential else 1)
+        self._close_loaders_before(len(self._assignment.parts) if self._loop.is_sequential else 1)
         self._points.position, self._batch = Position(Stage.AFTER_STEPS), None
         module = self._loop.trainer.lightning_module
         forget_results(module, everywhere=True)
-        type_empty_states(module, self._points.wait_for_all(content=row_types(module)).values())
+        fingerprints = [None if each.fingerprint is None else each.fingerprint.value for each in self.passes]
+        reports: Mapping[int, Any] = self._points.wait_for_all(content=(row_types(module), fingerprints))
+        type_empty_states(module, [types for types, _ in reports.values()])
+        self._checks.compare_loaded([each for _, each in reports.values()])
+        if self._calls.sees_raw_calls:
+            self._random.realign(self._channel, self._random_before)
         if self._predictions is not None:
-            self._predictions.join()
-
-    def epoch_end_hooks(self) -> AbstractContextManager[Any]:
-        return self._values.means if self._values is not None and self._channel.peers else nullcontext()
+            self._predictions.join([each for _, each in reports.values()])
 
     def after_epoch_end_hooks(self) -> None:
-        self._points.wait_for_all()
+        assert self._values is not None
+        self._points.wait_for_all(EPOCH_VALUES, self._values.unmerged_keys())
+
+    def _watch_calls_if_uneven(self) -> None:
+        if self._channel.peers and not all(part.is_even for part in self._assignment.parts):
+            self._calls.watch_raw_calls()
+
+    def _before_loader(self, index: int) -> None:
+        if self._assignment.plans_lazily and self._points.among_steps:
+            self._close_loaders_before(index)
+
+    def _steps_gather(self, index: int) -> bool:
+        self._points.sync("the last step", position=self._points.position._replace(phase=Phase.LAST))
+        return index in self._calls.loaders_that_gather
 
     def _close_loaders_before(self, end: int) -> None:
         loop, points = self._loop, self._points
         for index in range(points.position.loader, end):
             before = self._steps_before_loader
+            self._watch_calls_if_uneven()
             if self._heartbeat is not None:
                 self._heartbeat.before_waiting()
-            if isinstance(loop, ObservedEvaluationLoop):
-                loop.select_loader(index)
-                # As on one device, a sanity check computes nothing for each loader.
-                keys = [] if loop.trainer.sanity_checking else loop.results.unmerged_epoch_keys()
-                points.wait_for_all(EPOCH_VALUES, keys)
-            else:
+            if self._values is None:
                 points.wait_for_all()
+            else:
+                self._values.close_loader(index, self._calls)
+            self._assignment.parts[index].steps_gather |= index in self._calls.loaders_that_gather
             after = self._steps_before_loader = points.steps
             steps = [stop - start for start, stop in zip(before, after, strict=True)]
-            if not is_indexed(self._assignment.loaders[index]) and self._channel.peers:
-                starts = share(self._channel, "exact evaluation", self._checks.take_first_batches())
-                self._checks.compare_streams(index, self._assignment.loaders[index], dict(enumerate(starts)))
             if isinstance(loop, ObservedEvaluationLoop) and (any(steps) or index == 0):
                 loop.close_loader(index, max(steps) - steps[self._channel.me])
-
-    def _sample_count(self, batch: Any, loader: int, step: int) -> int:
-        shard = self._assignment.shards[loader]
-        if shard is not None and not shard.was_iterated:
-            raise ValueError(
-                f"{type(shard.loader).__name__} does not draw from its `batch_sampler` when it is iterated, so every "
-                "rank would see all data. Use a plain DataLoader, or `DistPlugStrategy(exact_eval=False)`."
-            )
-        if shard is not None and shard.yields_lists and shard.batches and step < len(shard.batches):
-            return len(shard.batches[step])
-        return sample_count(batch) or 1

@@ -1,114 +1,135 @@
 """Collectives that the user's code starts during evaluation.
 
-Ours run among the ranks that make the call. torch's own need their whole group, so a rank without the step stands in.
+Ours run among the ranks that make the call. torch's own need their whole group, and a metric needs every rank's
+states, so for those a rank without the step stands in. On even data torch's own are left alone.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import re
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from lightning_distplug.collectives.agreement import CollectiveError, require_same
-from lightning_distplug.collectives.attendance import taking_roll
 from lightning_distplug.collectives.group import Group, membership, name_ranks
+from lightning_distplug.collectives.participants import Kind
+from lightning_distplug.compat.process_groups import collective_count
 from lightning_distplug.compat.raw_calls import BATCH_OF_PAIRS, describe, is_pairwise, watching_raw_calls
 from lightning_distplug.lockstep.sync_points import Position, SyncPoints
 
 _STOCK = "set `DistPlugStrategy(exact_eval=False)` to pad the data as stock DDP does"
 _FIX = (
-    "Use `self.all_gather` or `lightning_distplug.gather`, which take uneven data, set "
-    f'`eval_batches="global"` for batches of equal sizes, or {_STOCK}.'
+    "Use `self.all_gather` or `lightning_distplug.gather`, which take uneven data. For a call in a step, you can set "
+    f'`eval_batches="global"` for batches of equal sizes. Or {_STOCK}.'
 )
+_MOVES_ROWS = re.compile(rf"gather|all_?to_?all|{BATCH_OF_PAIRS}")
+
+# The group's ranks, or `None` for all; the call's kind, or torch's method with its shapes; whether it is torch's.
+_Call = tuple[tuple[int, ...] | None, str, bool]
 
 
 class Steps(Protocol):
-    """The loop whose steps make the calls. Both methods run on every rank."""
+    """The loop whose steps make the calls."""
 
-    def on_talk(self) -> None: ...
-    def stand_in(self, position: Position, lender: int, ranks: list[int]) -> None: ...
-
-
-class _Call(NamedTuple):
-    members: tuple[int, ...] | None  # `None` is all ranks
-    raw: str | None  # the method and its shapes, or `None` for a collective of ours
-    in_step: bool
-    moves_data: bool
+    @property
+    def can_stand_in(self) -> bool: ...
+    def stand_in(self, position: Position, lender: int, ranks: list[int]) -> None: ...  # runs on every rank
 
 
 class Calls:
-    def __init__(self, points: SyncPoints, steps: Steps) -> None:
-        self._points, self._steps = points, steps
-        self.standing_in = False
-        self.moved_data_in_steps = False  # on any rank
+    def __init__(self, points: SyncPoints, steps: Steps, until_run_ends: ExitStack) -> None:
+        self._points, self._steps, self._until_run_ends = points, steps, until_run_ends
+        self.standing_in = self.sees_raw_calls = False
         self.missed_in_steps = False  # by a rank that had no such step
+        self.loaders_that_gather: set[int] = set()
+        self._moved_data = False
+        self._count_before_steps = 0
         self._stood_in_at: tuple[int, int] | None = None
         self._pairs_allowed_at: Position | None = None
         points.listeners["call"] = self._check
 
-    @contextmanager
-    def intercepted(self) -> Iterator[None]:
-        with taking_roll(self), watching_raw_calls():
-            yield
+    def watch_raw_calls(self) -> None:
+        if not self.sees_raw_calls:
+            self.sees_raw_calls = True
+            self._until_run_ends.enter_context(watching_raw_calls())
 
-    def __call__(self, group: Group, moves_data: bool = True) -> list[int]:
+    def start_steps(self) -> None:
+        self._count_before_steps = collective_count()
+
+    @property
+    def steps_make_unseen_calls(self) -> bool:
+        return not self.sees_raw_calls and collective_count() != self._count_before_steps
+
+    @property
+    def steps_exchanged_data(self) -> bool:
+        return self._moved_data or self.steps_make_unseen_calls
+
+    def __call__(self, group: Group, kind: Kind) -> list[int]:
         """Return the global ranks that make the collective of ours that is about to start."""
-        if self.standing_in:
+        if self.standing_in and kind != "metric":
             return [self._points.channel.ranks[self._points.channel.me]]
-        return self._announce(group, None, moves_data)
+        return self._announce(group, kind, False)
 
-    def enclosing(self, group: Group, enclosure: Any) -> dict[int, Any]:
-        """The same in a step that counts. Return what each of those ranks enclosed, if anything."""
-        return {rank: self._points.notes[rank].enclosure for rank in self._announce(group, None, True, enclosure)}
+    def gather_with(self, group: Group, payload: Any) -> dict[int, Any]:
+        """The same for a gather in a step that counts. Return each of those ranks' `payload`."""
+        return {rank: self._points.notes[rank].payload for rank in self._announce(group, "gather", False, payload)}
 
     def before_raw_call(self, group: Group, name: str, args: tuple[Any, ...]) -> None:
         points = self._points
         is_for_pairs = name == BATCH_OF_PAIRS or is_pairwise(name)
-        if is_for_pairs and (not points.among_steps or self._pairs_allowed_at == points.position):
+        if not self.sees_raw_calls or (
+            is_for_pairs and (not points.among_steps or self._pairs_allowed_at == points.position)
+        ):
             return
-        self._announce(group, describe(name, args), name != "barrier")
+        self._announce(group, describe(name, args), True)
         if is_for_pairs:
             self._pairs_allowed_at = points.position
 
-    def _announce(self, group: Group, raw: str | None, moves_data: bool, enclosure: Any = None) -> list[int]:
+    def _announce(self, group: Group, name: str, is_raw: bool, payload: Any = None) -> list[int]:
         points, members = self._points, membership(group).ranks
         everyone = len(members) == points.channel.size
-        if not everyone and not points.among_steps:
+        if not everyone and not (points.among_steps and self.sees_raw_calls):
             return members  # the other ranks may be waiting for this subgroup
-        call = _Call(None if everyone else tuple(members), raw, points.among_steps, moves_data)
-        return [rank for rank, theirs in points.sync("call", call, enclosure=enclosure).items() if theirs == call]
+        call = None if everyone else tuple(members), name, is_raw
+        present = points.sync("call", call, payload=payload)
+        # Calls of ours that differ meet all the same, and say so themselves.
+        return [rank for rank, theirs in present.items() if (theirs[0], theirs[2]) == (call[0], is_raw)]
 
     def _check(self, present: Mapping[int, _Call]) -> Callable[[], None] | None:
         notes, first = self._points.notes, min(present)
-        here, in_step = notes[first].position, present[first].in_step
-        if in_step:
-            self._steps.on_talk()
-        for call in dict.fromkeys(present.values()):
-            members = call.members or range(len(notes))
-            absent = [rank for rank in members if rank not in present]
-            if call.raw is None:
-                # Outside the steps, leaving out a rank that has data would give a wrong number.
-                if not in_step and (missed := [rank for rank in absent if notes[rank].steps]):
-                    raise CollectiveError(
-                        f"A gather or a metric's `compute` was called on {name_ranks(present)} but not on "
-                        f"{name_ranks(missed)}, whose data it needs. Make the call on every rank."
-                    )
-            elif is_pairwise(call.raw):
+        here = notes[first].position
+        for members, name, is_raw in dict.fromkeys(present.values()):
+            absent = [rank for rank in members or range(len(notes)) if rank not in present]
+            if is_raw and is_pairwise(name):
                 raise CollectiveError(
-                    f"torch.distributed's {call.raw} in an evaluation step could wait for ever. "
+                    f"torch.distributed's {name} in an evaluation step could wait for ever. "
                     f"Use `batch_isend_irecv` on every rank, or {_STOCK}."
                 )
-            elif absent:
-                lack_the_step = all(notes[rank].position.exhausted for rank in absent)
-                if in_step and lack_the_step and self._stood_in_at != (here.loader, here.step):
-                    self._stood_in_at = here.loader, here.step
-                    return partial(self._steps.stand_in, here, first, absent)
+            if absent and here.is_among_steps and (is_raw or name == "metric") and self._can_stand_in(here, absent):
+                self._stood_in_at = here.loader, here.step
+                return partial(self._steps.stand_in, here, first, absent)
+            if is_raw and absent:
                 raise CollectiveError(
-                    f"torch.distributed's {call.raw} was called in evaluation on {name_ranks(present)} but not on "
+                    f"torch.distributed's {name} was called in evaluation on {name_ranks(present)} but not on "
                     f"{name_ranks(absent)}. Make the call on every rank, also one without data, or {_STOCK}."
                 )
-            else:
-                made = {rank: present[rank].raw or "a gather" for rank in members}
-                require_same("The torch.distributed call in evaluation", made, _FIX)
-            self.moved_data_in_steps |= in_step and call.moves_data
-            self.missed_in_steps |= in_step and bool(absent)
+            if is_raw:
+                made = {rank: present[rank] for rank in members or present}
+                names = {rank: theirs if is_torchs else "a gather" for rank, (_, theirs, is_torchs) in made.items()}
+                require_same("The torch.distributed call in evaluation", names, _FIX)
+            # Outside the steps, leaving out a rank that has data would give a wrong number.
+            elif not here.is_among_steps and (missed := [rank for rank in absent if notes[rank].steps]):
+                raise CollectiveError(
+                    f"A gather or a metric's `compute` was called on {name_ranks(present)} but not on "
+                    f"{name_ranks(missed)}, whose data it needs. Make the call on every rank."
+                )
+            if here.is_among_steps:
+                self._moved_data |= name != "barrier"
+                self.missed_in_steps |= bool(absent)
+                if _MOVES_ROWS.search(name):
+                    self.loaders_that_gather.add(here.loader)
         return None
+
+    def _can_stand_in(self, here: Position, absent: list[int]) -> bool:
+        lack_the_step = all(self._points.notes[rank].position.exhausted for rank in absent)
+        return lack_the_step and self._stood_in_at != (here.loader, here.step) and self._steps.can_stand_in

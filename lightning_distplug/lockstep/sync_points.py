@@ -7,24 +7,22 @@ post again. So nobody waits for a call that another rank will never make.
 
 import pickle
 from collections.abc import Callable, Mapping
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 from lightning_distplug.collectives.agreement import CollectiveError
-from lightning_distplug.collectives.attendance import taking_roll
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.collectives.group import Group
+from lightning_distplug.collectives.participants import among
 from lightning_distplug.lockstep.signals import Signals
 
 
-class Stage(IntEnum):
+class Stage:  # plain numbers, which are pickled faster than an enum's
     AT_ONCE = 0  # ahead of whatever the other ranks wait for
     BEFORE_STEPS = 1
     STEPS = 2
     AFTER_STEPS = 3
 
 
-class Phase(IntEnum):
+class Phase:
     STEP = 0
     STEP_VALUES = 1
     BATCH_END = 2
@@ -33,11 +31,15 @@ class Phase(IntEnum):
 
 
 class Position(NamedTuple):
-    stage: Stage
+    stage: int
     loader: int = 0
     exhausted: bool = False  # the rank has run all its steps of this loader
     step: int = 0
-    phase: Phase = Phase.STEP
+    phase: int = Phase.STEP
+
+    @property
+    def is_among_steps(self) -> bool:
+        return self.stage == Stage.STEPS
 
 
 AT_ONCE = Position(Stage.AT_ONCE)
@@ -49,10 +51,10 @@ class Note(NamedTuple):
     content: Any
     steps: int  # that the rank has started in this run
     signals: int
-    enclosure: Any  # data for the call itself, which may save it a round
+    payload: Any  # data for the call itself, which may save it a round
 
 
-# Gets the content of the ranks at the earliest position. If it returns a detour, all ranks take that and post again.
+# Gets the content of the ranks at the earliest position. If it returns a task, all ranks do that and post again.
 Listener = Callable[[Mapping[int, Any]], Callable[[], None] | None]
 
 
@@ -63,8 +65,8 @@ def _raise_first(reasons: Mapping[int, str]) -> None:
 class SyncPoints:
     """The points at which ranks wait for each other in one run of an evaluation loop."""
 
-    def __init__(self, group: Group, signals: Signals) -> None:
-        self.channel = Channel(group)
+    def __init__(self, channel: Channel, signals: Signals) -> None:
+        self.channel = channel
         self._signals = signals
         self.position = Position(Stage.BEFORE_STEPS)
         self.own_steps = 0
@@ -77,7 +79,7 @@ class SyncPoints:
 
     @property
     def among_steps(self) -> bool:
-        return self.position.stage == Stage.STEPS and not self.all_together
+        return self.position.is_among_steps and not self.all_together
 
     @property
     def steps(self) -> list[int]:
@@ -85,19 +87,20 @@ class SyncPoints:
         return [note.steps for note in self.notes] or [0] * self.channel.size
 
     def sync(
-        self, topic: str, content: Any = None, position: Position | None = None, enclosure: Any = None
+        self, topic: str, content: Any = None, position: Position | None = None, payload: Any = None
     ) -> dict[int, Any]:
         """Return the content of each rank that is at the same position."""
         channel, position = self.channel, position or self.position
         while True:
-            mine = pickle.dumps(Note(position, topic, content, self.own_steps, self._signals.pending, enclosure))
-            notes = self.notes = [pickle.loads(note) for note in channel.swap([mine] * channel.size)]
+            mine = topic, content, self.own_steps, self._signals.pending, payload
+            posted = map(pickle.loads, channel.swap([pickle.dumps((tuple(position), *mine))] * channel.size))
+            notes = self.notes = [Note(Position(*where), *rest) for where, *rest in posted]
             earliest = min(note[:2] for note in notes)
             present = {rank: note.content for rank, note in enumerate(notes) if note[:2] == earliest}
             self._others_wait = False
             self.rounds += 1
-            if detour := self._act(earliest[1], present):
-                detour()
+            if task := self._act(earliest[1], present):
+                task()
             elif channel.me in present:
                 self._others_wait = len(present) < len(notes)
                 return present
@@ -108,7 +111,7 @@ class SyncPoints:
             signals |= note.signals
         self.all_together = True
         try:
-            with taking_roll(None):
+            with among(None):
                 if signals:
                     self._signals.act(signals)
                 return self.listeners[topic](present) if topic in self.listeners else None
@@ -118,7 +121,7 @@ class SyncPoints:
     def wait_for_all(self, topic: str = "wait", content: Any = None) -> dict[int, Any]:
         """Sync with every rank, after all that any of them still does among the present loader's steps or hooks."""
         here = self.position
-        if here.stage == Stage.STEPS:
+        if here.is_among_steps:
             last, then = Position(Stage.STEPS, here.loader, exhausted=True), Position(Stage.STEPS, here.loader + 1)
         else:
             last, then = here._replace(phase=Phase.LAST), here._replace(step=here.step + 1)

@@ -13,9 +13,8 @@ from torch.optim import Optimizer
 
 from lightning_distplug.collectives.agreement import require_same, share
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.collectives.group import Group
 from lightning_distplug.compat.training import ddp_options, skip_next_buffer_broadcast, wrap_without_hook
-from lightning_distplug.component import Component
+from lightning_distplug.component import Component, Groups
 from lightning_distplug.optimizations.checkpoint import Checkpointer, require_known_version
 from lightning_distplug.optimizations.exchange import Exchange
 from lightning_distplug.optimizations.fit import Fit
@@ -50,8 +49,8 @@ class Planner:
 class Optimizations(Component):
     """One fit's optimisations."""
 
-    def __init__(self, trainer: Trainer, group: Group, planner: Planner) -> None:
-        super().__init__(trainer, group)
+    def __init__(self, trainer: Trainer, groups: Groups, planner: Planner) -> None:
+        super().__init__(trainer, groups)
         self._planner = planner
         self._fit = Fit(trainer)
         self._checkpointer: Checkpointer | None = None

@@ -15,9 +15,7 @@ from lightning_distplug.optimizations.reducer import Reducer
 
 _WHILE_REPLACED = "a fit with `lars`, `lamb` or `sharding`"
 _SCHEDULERS = Patch("each scheduler's `optimizer`", _WHILE_REPLACED, "It must steer the optimizer that steps.")
-# These two are lists and dicts that others change meanwhile, so `Fit` undoes them entry by entry.
-Patch("the Trainer's `callbacks`, for optimisations", "a fit", "A technique's own callback comes first.")
-Patch("your optimizer's step hooks", "a fit with optimisations", "A step that goes round the technique is an error.")
+_CALLBACKS = Patch("the Trainer's `callbacks`", "a fit with optimisations", "A technique's own callback comes first.")
 
 
 class Fit:
@@ -60,12 +58,7 @@ class Fit:
 
     def add_callback(self, callback: Callback) -> None:
         """Run `callback` ahead of the user's callbacks, for this fit only."""
-        trainer: Any = self.trainer  # `callbacks` is public, but Trainer does not declare it
-        trainer.callbacks = [callback, *trainer.callbacks]
-
-        @self.on_teardown
-        def remove() -> None:
-            trainer.callbacks = [each for each in trainer.callbacks if each is not callback]
+        self.enter(_CALLBACKS.first_in(self.trainer, "callbacks", callback))
 
     def replace_optimizer(self, old: Optimizer, new: Optimizer) -> None:
         """Train with `new`, and move the schedulers of `old` over to it."""

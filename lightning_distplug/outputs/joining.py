@@ -37,7 +37,6 @@ class Outputs:
     """One loader's outputs on this rank."""
 
     def __init__(self, spans_ranks: bool, root: str = "outputs") -> None:
-        self.steps = 0
         self._spans_ranks, self._root = spans_ranks, root
         self._skeleton: Tree | None = None
         self._columns: dict[str, Column] = {}
@@ -46,7 +45,6 @@ class Outputs:
         self._problem: str | None = None  # kept for `join`, where every rank can raise it
 
     def add(self, output: Any, origin: Origin | None, known_samples: int | None) -> None:
-        self.steps += 1
         if output is None or self._problem or (origin is not None and origin.padding >= (origin.size or 1)):
             return
         try:
@@ -90,13 +88,13 @@ class Outputs:
         }
         order = self._order(channel, list(reports.values()), indices)
         del indices
-        joined = {}
+        joined, is_streamed = {}, all(report.streamed for report in reports.values())
         for path, summary in summaries.items():
             if summary.is_parts:
                 joined[path] = self._join_parts(channel, dst, path)
                 continue
             sorting = order if summary.per_sample else None
-            if order is not None and sorting is None and all(report.streamed for report in reports.values()):
+            if order is not None and sorting is None and (summary.per_batch or is_streamed):
                 sorting = self._order_of_batches(channel, path)
             _check_rows(path, summary, reordered=order is not None and sorting is None)
             joined[path] = self._join_rows(channel, dst, path, summary, sorting)

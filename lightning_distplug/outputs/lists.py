@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from lightning_distplug.collectives.payload.tree import open_container
+from lightning_distplug.data.streams import sample_count
 from lightning_distplug.outputs.sample_order import Origin
-from lightning_distplug.sharding.streams import sample_count
 
 _ARRAYS = (Tensor, np.ndarray)
 _PLAIN = {str, bytes, int, float, bool, type(None)}

@@ -11,8 +11,9 @@ import numpy as np
 from torch.utils.data import DistributedSampler
 
 from lightning_distplug.compat.loaders import index_sampler, is_indexed, pads, with_index_sampler
-from lightning_distplug.sharding.shard import Shard
-from lightning_distplug.sharding.streams import StreamShard, sample_count
+from lightning_distplug.data.fingerprint import Fingerprint
+from lightning_distplug.data.shard import Shard, shard_of
+from lightning_distplug.data.streams import StreamShard, sample_count
 
 Indices = range | np.ndarray
 
@@ -79,9 +80,9 @@ class Recorder(_Recording):
         for name in ("batch_size", "drop_last"):  # Lightning copies attributes into its wrapper for prediction
             if hasattr(source, name):
                 setattr(self, name, getattr(source, name))
-        self.pads = not isinstance(source, Shard) and pads(self.sampler)
+        self.pads = pads(self.sampler)
         # Other samplers may number the samples of each rank's own dataset.
-        self.spans_ranks = isinstance(source, Shard) or isinstance(self.sampler, DistributedSampler)
+        self.spans_ranks = isinstance(self.sampler, DistributedSampler)
 
     def set_epoch(self, epoch: int) -> None:
         if hasattr(self.source, "set_epoch"):
@@ -106,8 +107,30 @@ class Recorder(_Recording):
             yield batch
 
 
+class ShardRecorder:
+    """Exact evaluation has planned each batch, so nothing needs noting."""
+
+    spans_ranks, pads, skipped = True, False, 0
+
+    def __init__(self, shard: Shard) -> None:
+        self.source, self.batch_size = shard, getattr(shard.source, "batch_size", None)
+
+    def origin(self, step: int) -> Origin:
+        keys = keys_of(batch := self.source.planned()[step])
+        return Origin(compact(keys), len(keys) if keys is batch else None)
+
+
 class StreamRecorder(_Recording):
     """Stands in for a loader without indices, and numbers its samples."""
+
+    def __init__(self, source: Any) -> None:
+        super().__init__(source)
+        self._skipped_samples = Fingerprint()
+
+    def report_skipped_to(self, fingerprint: Fingerprint) -> None:
+        """The loop has drawn its first batch by now."""
+        fingerprint.merge(self._skipped_samples)
+        self._skipped_samples = fingerprint
 
     @property
     def spans_ranks(self) -> bool:  # type: ignore[override]
@@ -122,6 +145,7 @@ class StreamRecorder(_Recording):
                 span = range(span.stop, span.stop + (sample_count(batch) or 1))
             if self.skipping is not None and self.skipping.known(span).all():
                 self.skipped += len(span)
+                self._skipped_samples.add(batch)
                 continue
             origins.append(Origin(span, len(span), streamed=True))
             yield batch
@@ -138,6 +162,9 @@ class _StreamShardRecorder(StreamRecorder, StreamShard):
     """Lightning writes it back into a user's CombinedLoader, where the next run must know it for a shard."""
 
 
+AnyRecorder = Recorder | ShardRecorder | StreamRecorder
+
+
 def keys_of(batch: Any) -> Any:
     """Return the dataset's keys in what an index sampler yields: that very object if it is a batch of them."""
     return batch if isinstance(batch, (list, tuple, range)) or np.ndim(batch) > 0 else [batch]
@@ -145,7 +172,7 @@ def keys_of(batch: Any) -> Any:
 
 def compact(keys: Any) -> Indices | None:
     if isinstance(keys, range):
-        return keys
+        return keys if keys.step == 1 else np.asarray(keys, np.int64)
     try:
         indices = np.fromiter(map(operator.index, keys), np.int64, len(keys))
     except TypeError:
@@ -165,6 +192,8 @@ def recorded(loader: Any, caller: str) -> Any:
     return with_index_sampler(loader, Recorder(index_sampler(loader)))
 
 
-def recorder_of(loader: Any) -> Recorder | StreamRecorder | None:
+def recorder_of(loader: Any) -> AnyRecorder | None:
+    if (shard := shard_of(loader)) is not None:
+        return ShardRecorder(shard)
     source = index_sampler(loader) if is_indexed(loader) else loader
     return source if isinstance(source, (Recorder, StreamRecorder)) else None

@@ -2,22 +2,24 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from lightning.fabric.utilities.data import sized_len
 
+from lightning_distplug.data.digests import dataset_digest
+from lightning_distplug.data.shard import Shard, sampler_of
+from lightning_distplug.outputs.reader import Reader
 from lightning_distplug.outputs.sample_order import (
     Indices,
-    Origin,
     Recorder,
     Skipping,
+    StreamRecorder,
     compact,
     keys_of,
     recorder_of,
 )
-from lightning_distplug.sharding.shard import Shard
 
 RANK_STRIDE = 10**12  # ranks with data of their own number it from their multiple of this
 
@@ -30,6 +32,7 @@ class Facts(NamedTuple):
     spans_ranks: bool
     stream_order: list[int | None] | None  # what a stream's order depends on
     planned: int | None  # samples that this rank accounts for
+    replica: Hashable  # the same on ranks whose samplers draw the same samples of one dataset
 
 
 def describe(by_rank: Sequence[Facts]) -> dict[str, Any]:
@@ -44,16 +47,16 @@ def describe(by_rank: Sequence[Facts]) -> dict[str, Any]:
 
 
 class Source:
-    """One loader on this rank.
+    """One loader on this rank, of which it runs `limit` batches.
 
-    Args:
-        loader: As `recorded` returned it, or `None` for loaders that are combined into one batch.
-        limit: How many of its batches this rank runs.
+    Attributes:
+        is_copy: Whether a lower rank's sampler has the same samples, so that this rank need not write.
     """
 
-    def __init__(self, loader: Any, rank: int, ranks: int, limit: int | float) -> None:
-        self._loader, self._rank, self._limit = loader, rank, limit
-        self._recorder = recorder = recorder_of(loader)
+    def __init__(self, reader: Reader, rank: int, ranks: int, limit: int | float) -> None:
+        loader, recorder = reader.loader, reader.recorder
+        self.reader, self._loader, self._recorder, self._rank, self._limit = reader, loader, recorder, rank, limit
+        self.is_copy = False
         self.batch_size = getattr(recorder, "batch_size", None) or getattr(loader, "batch_size", None)
         self._length = sized_len(getattr(loader, "dataset", None))
         self._spans_ranks = ranks == 1 or (recorder is not None and recorder.spans_ranks)
@@ -61,21 +64,31 @@ class Source:
         self.first = rank * RANK_STRIDE
         self.offset = self.first if self._is_own else 0
 
-    def origin(self, step: int) -> Origin:
-        origin = None if self._recorder is None else self._recorder.origin(step)
-        return origin or Origin(None, None)
+    @property
+    def fingerprint(self) -> Hashable:
+        """Of the samples of a rank's own loader. Those that a resumed run leaves out of a dataset are not loaded."""
+        if not (self._is_own and self.reader.may_have_copies):
+            return None
+        is_partial = isinstance(self._recorder, Recorder) and self._recorder.skipping is not None
+        return dataset_digest(self._loader.dataset) if is_partial else self.reader.fingerprint
 
     @property
     def skipped(self) -> int:
         """How many known samples this rank has left out. Rank 0 does that for all ranks' shards."""
         if isinstance(selection := getattr(self._shard, "select", None), _Selection):
             return 0 if self._rank else sum(selection.skipped.values())
-        return 0 if self._recorder is None else self._recorder.skipped
+        return 0 if self._recorder is None or self.is_copy else self._recorder.skipped
 
     def facts(self) -> Facts:
-        is_stream = self._recorder is not None and not isinstance(self._recorder, Recorder)
+        is_stream = isinstance(self._recorder, StreamRecorder)
         order = [self.batch_size, getattr(self._loader, "num_workers", None)] if is_stream else None
-        return Facts(self._length, self._is_own, self._spans_ranks, order, self._planned())
+        return Facts(self._length, self._is_own, self._spans_ranks, order, self._planned(), self._replica())
+
+    def _replica(self) -> Hashable:
+        if not (self._spans_ranks and self.reader.may_have_copies and self._length):
+            return None
+        rank = getattr(sampler_of(self._loader), "rank", None)
+        return None if rank is None else (rank, self._length, dataset_digest(self._loader.dataset))
 
     @property
     def _shard(self) -> Shard | None:
@@ -84,7 +97,7 @@ class Source:
 
     def _planned(self) -> int | None:
         if self._shard is not None:
-            return self.skipped + sum(len(keys_of(batch)) for batch in self._shard.batches or ())
+            return sum(len(keys_of(batch)) for batch in self._shard.planned()) + self.skipped
         if not isinstance(self._recorder, Recorder):
             return None
         if self._loader.batch_sampler is not None and self._recorder.sampler is self._recorder.source:
@@ -106,7 +119,7 @@ def without_known(
         before, shard.select = shard.select, _Selection(known, shard.select)
         return lambda: setattr(shard, "select", before)
     # Whether a stream is sharded is settled only when it is opened.
-    offset = functools.cache(lambda: Source(loader, rank, ranks, math.inf).offset)
+    offset = functools.cache(lambda: Source(Reader(loader), rank, ranks, math.inf).offset)
     recorder.skipping = Skipping(lambda indices: known(offset() + np.asarray(indices, np.int64)), limit)
     return lambda: setattr(recorder, "skipping", None)
 

@@ -41,7 +41,7 @@ class StoreClosing(RuntimeError):
     """Rank 0 has left the run, and the store may end with it."""
 
 
-class Exchange:
+class StoreClient:
     """One rank's part. `shared` has keys for this run alone, and others may be using its connection."""
 
     def __init__(self, shared: dist.Store, rank: int, size: int, stop: threading.Event) -> None:

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from lightning_distplug.stalls.inquiry import PATIENCE, STORE_ERRORS, Answer, Exchange, StoreClosing
+from lightning_distplug.stalls.inquiry import PATIENCE, STORE_ERRORS, Answer, StoreClient, StoreClosing
 from lightning_distplug.stalls.places import Place
 from lightning_distplug.stalls.progress import Progress
 from lightning_distplug.stalls.report import job_report, own_report, show
@@ -22,7 +22,7 @@ class _Inquiry:
         self.error: Exception | None = None
         self.done = self.overdue = False
 
-    def run(self, exchange: Exchange | None, last_question: str) -> None:
+    def run(self, exchange: StoreClient | None, last_question: str) -> None:
         try:
             self.answers = {} if exchange is None else exchange.ask(last_question)
         except STORE_ERRORS as error:
@@ -37,7 +37,7 @@ class Watch:
     """
 
     def __init__(
-        self, progress: Progress, exchange: Exchange | None, stall_after: float, stop: threading.Event
+        self, progress: Progress, exchange: StoreClient | None, stall_after: float, stop: threading.Event
     ) -> None:
         self._progress, self._exchange, self._stall_after, self._stop = progress, exchange, stall_after, stop
         self._rank = 0 if exchange is None else exchange.rank

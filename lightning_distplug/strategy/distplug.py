@@ -2,11 +2,11 @@
 
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 
-from lightning_distplug.strategy.base import StrategyBase
+from lightning_distplug.strategy.ddp import DDPMixin
 
 
-class DistPlugStrategy(StrategyBase, DDPStrategy):
-    __doc__ = StrategyBase.__doc__
+class DistPlugStrategy(DDPMixin, DDPStrategy):
+    __doc__ = DDPMixin.__doc__
 
 
 DistPlugStrategy.register_strategies(StrategyRegistry)

@@ -9,14 +9,17 @@ from torch import Tensor
 
 from lightning_distplug.collectives.agreement import share
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.collectives.group import Group, world_size
+from lightning_distplug.collectives.group import world_size
 from lightning_distplug.compat.metrics import exact_metrics
 from lightning_distplug.compat.monitor_hooks import common_monitors
-from lightning_distplug.compat.raw_calls import watching_raw_calls
-from lightning_distplug.compat.training_loops import loader_states, observing_fit, validation_is_unfinished
-from lightning_distplug.compat.training_results import training_results
-from lightning_distplug.compat.training_step import around_training_step
-from lightning_distplug.component import Component
+from lightning_distplug.compat.training_loops import (
+    loader_states,
+    local_training_results,
+    observing_fit,
+    validation_is_unfinished,
+)
+from lightning_distplug.compat.training_step import step_through_ddp
+from lightning_distplug.component import Component, Groups
 from lightning_distplug.lockstep.signals import Signals
 from lightning_distplug.training import checkpoint as checkpoints
 from lightning_distplug.training.exact import GlobalBatchFeed
@@ -27,10 +30,10 @@ Proceed = Callable[..., Any]
 
 
 class Training(Component):
-    def __init__(self, trainer: pl.Trainer, group: Group, signals: Signals, exact: bool) -> None:
-        super().__init__(trainer, group)
+    def __init__(self, trainer: pl.Trainer, groups: Groups, signals: Signals, exact: bool) -> None:
+        super().__init__(trainer, groups)
         self._signals = signals
-        self._feed = GlobalBatchFeed(trainer, group) if exact else None
+        self._feed = GlobalBatchFeed(trainer, groups.data) if exact else None
         self._lockstep: Lockstep | None = None
         self._positions_at_signal: tuple[int, list[Any]] | None = None
         self._failed_in_validation = False
@@ -40,15 +43,14 @@ class Training(Component):
         run.callback(self._note_end)
         if trainer.world_size == 1 and self._feed is None:
             return
-        results = enter(training_results(trainer, merges_all=self._feed is not None))
-        lockstep = self._lockstep = Lockstep(trainer, self.group, self._signals, results, self._feed)
+        results = enter(local_training_results(trainer))
+        results.merges_every_step_value = self._feed is not None
+        lockstep = self._lockstep = Lockstep(trainer, Channel(self.group), self._signals, results, self._feed)
         lockstep.before_signal = self._keep_positions
         enter(observing_fit(trainer, lockstep))
-        enter(around_training_step(trainer, lambda *args, **kwargs: lockstep.steps(*args, **kwargs)))
         if trainer.world_size > 1:
             enter(exact_metrics())
-            enter(watching_raw_calls())
-            enter(common_monitors(trainer, lockstep.common_values))
+            enter(common_monitors(trainer, lockstep.values.monitored))
 
     def _note_end(self) -> None:
         self._failed_in_validation = validation_is_unfinished(self.trainer)
@@ -59,10 +61,17 @@ class Training(Component):
             validation.batch_progress.reset()  # Lightning has taken note; later checkpoints must not look the same
         proceed()
 
+    def training_step(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
+        if self._lockstep is None:
+            return proceed(*args, **kwargs)
+        return step_through_ddp(self.trainer.strategy, self._lockstep.steps, *args, **kwargs)
+
     def backward(self, proceed: Proceed, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self._lockstep is not None and self.trainer.training:
-            loss = self._lockstep.steps.before_backward(loss)
-        return proceed(loss, *args, **kwargs)
+        if self._lockstep is None or not self.trainer.training:
+            return proceed(loss, *args, **kwargs)
+        loss = proceed(self._lockstep.steps.before_backward(loss), *args, **kwargs)
+        self._lockstep.steps.after_backward()
+        return loss
 
     def all_gather(self, proceed: Proceed, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if self._lockstep is not None and self._lockstep.uneven_step:

@@ -18,15 +18,17 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
 
-from lightning_distplug.collectives.agreement import preparing, require_same, share
+from lightning_distplug.collectives.agreement import preparing, require_same, send_each, share
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.collectives.group import Group
+from lightning_distplug.collectives.group import Group, world_size
 from lightning_distplug.collectives.payload.pickling import pickled
 from lightning_distplug.collectives.permutation import derive_seed
 from lightning_distplug.compat.loaders import with_attributes, with_index_sampler
 from lightning_distplug.compat.trainer_state import shards_data
 from lightning_distplug.compat.training_loops import forget_loader_states
-from lightning_distplug.sharding.global_batches import GlobalBatches, OwnParts, obstacle, parts_of
+from lightning_distplug.data.global_batches import GlobalBatches, OwnParts, obstacle
+from lightning_distplug.data.plan import even_runs, parts_of
+from lightning_distplug.data.shard import original_of
 
 _CALL = "exact_train"
 _STEPS_AT_ONCE = 32
@@ -38,7 +40,8 @@ class _Part(NamedTuple):
     """One rank's part in one step."""
 
     indices: Sequence[Sequence[Any] | None]  # for each loader
-    samples: int  # 0 if they are a stand-in
+    samples: int  # of the global batch
+    ranks: int  # that have a part of it; the others stand in
     checksum: int  # of the epoch's global batches, up to this one
 
 
@@ -70,7 +73,7 @@ class GlobalBatchFeed:
 
     def prepare_loaders(self, given: list[Any], combination: str) -> list[Any] | None:
         """Return loaders that load this rank's parts, or `None` if they must be left to Lightning."""
-        loaders = [getattr(each, "_distplug_original", each) for each in given]
+        loaders = [original_of(each) for each in given]
         self._sources, self._samplers, self._combination = [], [], combination
         channel = Channel(self._group)
         own_obstacle = self._obstacle(loaders)
@@ -159,8 +162,8 @@ class GlobalBatchFeed:
         if self._upcoming is not None and len(self._dealt) < self._lookahead:
             self._deal()
 
-    def after_fetch(self) -> int:
-        """Return the number of samples that count in the batch just fetched."""
+    def after_fetch(self) -> list[int]:
+        """Return each rank's number of samples that count in the batch just fetched."""
         if any(len(queue) >= len(self._dealt) for queue in self._queues):
             raise ValueError(
                 "exact_train: the training loader does not draw from its `batch_sampler` when it is iterated, so every "
@@ -168,16 +171,15 @@ class GlobalBatchFeed:
             )
         part = self._dealt.popleft()
         self.order.steps, self.order.checksum = self.order.steps + 1, part.checksum
-        return part.samples
+        return [*map(len, even_runs(range(part.samples), part.ranks)), *[0] * (world_size(self._group) - part.ranks)]
 
     def _deal(self) -> None:
         assert self._upcoming is not None
         channel, count = Channel(self._group), self._lookahead + _STEPS_AT_ONCE
         with preparing(channel, _CALL):
             steps = list(itertools.islice(self._upcoming, count)) if channel.me == 0 else []
-            messages = [bytearray(pickled([step[rank] for step in steps], "an index")) for rank in range(channel.size)]
-        share(channel, _CALL, None)
-        parts: list[_Part] = pickle.loads(channel.swap(messages)[0])
+            messages = [pickled([step[rank] for step in steps], "an index") for rank in range(channel.size)]
+        parts: list[_Part] = pickle.loads(send_each(channel, _CALL, messages)[0])
         if len(parts) < count:
             self._upcoming = None
         self._dealt += parts
@@ -191,7 +193,7 @@ class GlobalBatchFeed:
             each.of_epoch(self.order.epoch, seed, cycles) for each, seed in zip(self._sources, seeds, strict=True)
         ]
         steps = itertools.zip_longest(*batches) if self._combination == "max_size" else zip(*batches, strict=False)
-        limit, ranks, checksum = self._trainer.num_training_batches, self._trainer.world_size, 0
+        limit, ranks, checksum = self._trainer.num_training_batches, world_size(self._group), 0
         for number, step in enumerate(itertools.islice(steps, int(limit) if math.isfinite(limit) else None), 1):
             checksum = zlib.crc32(repr(step).encode(), checksum)
             if expected and number == expected[0] and checksum != expected[1]:
@@ -212,9 +214,9 @@ class GlobalBatchFeed:
                     "exact_train splits the combined loaders' batches in different proportions, which one weight for "
                     "each rank cannot undo. Use equal batch sizes, or multiples of the rank count."
                 )
-            stand_in = _Part([None if each is None else each[:1] for each in step], 0, checksum)
-            real = [_Part(part, size[0], checksum) for part, size in zip(parts, sizes, strict=True)]
-            yield real + [stand_in] * (ranks - len(real))
+            stand_ins = [[None if each is None else each[:1] for each in step]] * (ranks - len(parts))
+            whole = sum(size[0] for size in sizes), len(parts), checksum
+            yield [_Part(part, *whole) for part in parts + stand_ins]
 
     @contextmanager
     def own_random_draws(self) -> Iterator[None]:

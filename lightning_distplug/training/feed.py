@@ -1,13 +1,16 @@
-"""Before each step the ranks learn who has a batch. One that has none borrows a stand-in."""
+"""Who has a batch in a step. Mostly the last step's round has said so; a rank that has none gets a stand-in."""
 
-import pickle
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lightning_distplug.collectives.agreement import preparing, share
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.collectives.group import Group
-from lightning_distplug.collectives.payload.pickling import pickled
+from lightning_distplug.lockstep.rounds import Round
+from lightning_distplug.lockstep.stand_in import lend, spare
+
+# What a rank foresees of the next step.
+NO_BATCH, LAST_BATCH, MORE_BATCHES, SOME_BATCH = range(4)
+
+_START = "the start of a training step"
 
 
 class Offer(NamedTuple):
@@ -19,11 +22,12 @@ class Offer(NamedTuple):
     is_last: bool
 
 
-class Lineup(NamedTuple):
+class Shares(NamedTuple):
     """One step of all ranks."""
 
     samples: Sequence[int]  # by rank; 0 for one that stands in
     is_last: bool
+    is_assumed: bool = False  # then every rank is taken to have one sample
 
     @property
     def real_ranks(self) -> list[int]:
@@ -31,32 +35,55 @@ class Lineup(NamedTuple):
 
     @property
     def is_even(self) -> bool:
-        return len(set(self.samples)) == 1
+        return not self.is_assumed and len(set(self.samples)) == 1
 
 
-def line_up(group: Group, offer: Offer, batch: Any) -> tuple[Lineup, Any]:
-    """Return the step, and this rank's batch for it. Raise `StopIteration` if all ranks are out of data."""
-    offers = [Offer(*each) for each in share(Channel(group), "the start of a training step", tuple(offer))]
-    if not any(each.fetched for each in offers):
-        raise StopIteration
-    lineup = Lineup([each.samples for each in offers], all(each.is_last for each in offers))
-    if not lineup.real_ranks:
-        return lineup, None
-    if borrowers := [rank for rank, each in enumerate(offers) if not each.has_batch]:
-        batch = lend(group, batch, lineup.real_ranks, borrowers)
-    return lineup, batch
-
-
-def lend(group: Group, batch: Any, lenders: Sequence[int], borrowers: Collection[int]) -> Any:
-    """Return the batch that this rank borrows, or else its own. All ranks call this.
-
-    A batch of the same step has the shapes that the step's collectives expect, and it gives buffers, which DDP takes
-    from rank 0, the updates that they would get on the lender.
+class Feed:
     """
-    channel = Channel(group)
-    lender_of = {rank: lenders[turn % len(lenders)] for turn, rank in enumerate(sorted(borrowers))}
-    with preparing(channel, "a stand-in batch"):
-        content = bytearray(pickled(batch, "the batch")) if channel.me in lender_of.values() else b""
-    share(channel, "a stand-in batch", None)
-    received = channel.swap([content if lender_of.get(rank) == channel.me else b"" for rank in range(channel.size)])
-    return pickle.loads(received[lender_of[channel.me]]) if channel.me in lender_of else batch
+    Attributes:
+        forecasts: Each rank's for the coming step, or `None` if the ranks must ask each other.
+    """
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self.forecasts: Sequence[int] | None = None
+        self._spare: Any = None
+        self._unread: Round | None = None
+
+    def start_step(self, offer: Offer, batch: Any, planned: Shares | None) -> tuple[Shares, Any]:
+        """Return the step, and this rank's batch for it. Raise `StopIteration` if all ranks are out of data."""
+        forecasts, self.forecasts = self.forecasts, None
+        if forecasts is None or NO_BATCH in forecasts:
+            return self._asked(offer, batch)
+        shares = planned or Shares([1] * len(forecasts), set(forecasts) == {LAST_BATCH}, is_assumed=True)
+        if planned is None and SOME_BATCH in forecasts:
+            # A stream tells only now whether this batch is its last. A rank that has more need not hear the others.
+            self._unread = Round(self._channel, _START, tuple(offer))
+            if offer.is_last or not offer.has_batch:
+                told = _shares(self._unread)
+                shares = shares._replace(is_last=told.is_last) if told.real_ranks else told
+        elif planned is not None and not offer.fetched:
+            raise StopIteration
+        return shares, batch if offer.has_batch or not shares.real_ranks else spare(self._spare)
+
+    def end_step(self) -> None:
+        if self._unread is not None:
+            unread, self._unread = self._unread, None
+            unread.notes()
+
+    def _asked(self, offer: Offer, batch: Any) -> tuple[Shares, Any]:
+        offers = Round(self._channel, _START, tuple(offer))
+        shares = _shares(offers)
+        if not shares.real_ranks:
+            return shares, None
+        if borrowers := [rank for rank, each in enumerate(offers.notes()) if not Offer(*each).has_batch]:
+            batch = lend(self._channel, batch, shares.real_ranks, borrowers)
+        self._spare = spare(batch)
+        return shares, batch
+
+
+def _shares(offers: Round) -> Shares:
+    fetched, _, samples, lasts = zip(*offers.notes(), strict=True)
+    if not any(fetched):
+        raise StopIteration
+    return Shares(samples, all(lasts))

@@ -12,13 +12,15 @@ from lightning_distplug.collectives.agreement import require_same, share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.gather import gather
 from lightning_distplug.collectives.group import Group, membership
+from lightning_distplug.collectives.participants import Kind
+from lightning_distplug.compat.process_groups import collective_count
 from lightning_distplug.compat.raw_calls import tensors_in
 
 _ALL_GATHER = re.compile(r"_?all_?gather")
 
 
 class StepCalls:
-    """One step's roll call. It counts the calls, ours and torch's.
+    """Counts one step's collectives, ours and torch's, and says who takes part in ours.
 
     Args:
         present: The ranks whose rows a gather of ours returns, or `None` for all. Any other gets only its own back.
@@ -27,16 +29,23 @@ class StepCalls:
 
     def __init__(self, present: Sequence[int] | None, sizes_differ: bool) -> None:
         self._present, self._sizes_differ = present, sizes_differ
-        self.count = 0
+        self._ours, self._torchs_before = 0, collective_count()
+        self._final: int | None = None
 
-    def __call__(self, group: Group) -> Sequence[int]:
-        self.count += 1
-        if self._present is None:
+    @property
+    def count(self) -> int:
+        return self._ours + collective_count() - self._torchs_before if self._final is None else self._final
+
+    def close(self) -> None:
+        self._final = self.count
+
+    def __call__(self, group: Group, kind: Kind) -> Sequence[int]:
+        self._ours += 1
+        if self._present is None or kind == "metric":
             return membership(group).ranks
         return self._present if dist.get_rank() in self._present else [dist.get_rank()]
 
     def before_raw_call(self, group: dist.ProcessGroup, name: str, args: tuple[Any, ...]) -> None:
-        self.count += 1
         if self._sizes_differ and _ALL_GATHER.match(name) and len(args) > 1:
             outputs, own = list(tensors_in(args[0])), list(tensors_in(args[1]))
             channel = Channel(group)

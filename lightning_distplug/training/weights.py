@@ -28,28 +28,35 @@ def share_of_step(weights: Sequence[float], rank: int) -> float:
 
 
 class Accumulation:
-    """The steps that make up one optimizer step. Their batches count alike, though their number is known only last."""
+    """The steps that make up one optimizer step. The gradient is their sum, scaled up for missing losses."""
 
     def __init__(self) -> None:
-        self._batches: dict[int, int] = {}  # by step, since LBFGS runs a step several times
-        self._in_gradients = 1.0  # the factor that the gradients so far carry
+        self._present: dict[int, float] = {}  # by step, since LBFGS runs a step several times
+        self._step = 0
+        self._factor = 1.0  # that the gradients so far carry
 
-    def add(self, step: int, batches: int, is_first: bool) -> None:
-        if is_first or step < max(self._batches, default=0):
-            self._batches = {}
-        self._batches[step] = batches
+    def start(self, step: int, is_first: bool) -> None:
+        if is_first or step < max(self._present, default=0):
+            self._present = {}
+        self._step = step
+        self._present.pop(step, None)
 
     @property
     def is_empty(self) -> bool:
-        return not any(self._batches.values())
+        return not any(self._present.values())
 
-    def rescale(self, module: nn.Module, ranks: int) -> float:
-        """Return the factor for a batch of the last step, 1 on even data, and bring the gradients so far to it."""
-        counts = [count for count in self._batches.values() if count]
-        factor = len(counts) * ranks / sum(counts) if counts else 1.0
-        if len(counts) > 1 and factor != self._in_gradients:
+    def rescale(self, module: nn.Module, present: float) -> float:
+        """Bring the gradients so far to the factor for this step, 1 on even data, and return that.
+
+        `present` is the fraction of the step's weight that has a loss. Call it again if that turns out otherwise.
+        """
+        has_gradients = not self.is_empty
+        self._present[self._step] = present
+        fractions = [each for each in self._present.values() if each]
+        factor = len(fractions) / sum(fractions) if fractions else 1.0
+        if has_gradients and factor != self._factor:
             for parameter in module.parameters():
                 if parameter.grad is not None:
-                    parameter.grad.mul_(factor / self._in_gradients)
-        self._in_gradients = factor
+                    parameter.grad.mul_(factor / self._factor)
+        self._factor = factor
         return factor

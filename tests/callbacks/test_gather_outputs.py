@@ -11,9 +11,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 import lightning_distplug as dp
-from tests.evaluation.scoring import Samples, Stream, loader, make_trainer, numbers
-from tests.evaluation.test_data import Buckets, own_distributed
-from tests.evaluation.test_fit import Regressor
+from tests.evaluation.loaders import Buckets, own_distributed
+from tests.evaluation.scoring import Regressor, Samples, Stream, loader, make_trainer, numbers, warnings_given
 from tests.ranks import run_ranks
 from tests.same import assert_same
 
@@ -113,7 +112,15 @@ def test_values_for_a_batch_are_one_row_each():
 
     oracle = gathered(summary, loader(13))
     assert oracle[0]["count"] == [4, 4, 4, 1]
-    assert_same(run_ranks(3, gathered, summary, loader(13)), [oracle] * 3)
+    whole = dp.DistPlugStrategy(eval_batches="whole")
+    assert_same(run_ranks(3, gathered, summary, loader(13), whole), [oracle] * 3)
+
+    def by_default():
+        with warnings_given() as warned:
+            (outputs,) = gathered(summary, loader(13))
+        return outputs["count"], outputs["sum"].tolist(), ['["flat"]' in each and "order" in each for each in warned]
+
+    assert run_ranks(3, by_default)[0] == ([4, 1, 4, 4], [18, 12, 22, 26], [True])
 
 
 def test_padding_that_cannot_be_removed_is_never_silent():
@@ -132,7 +139,7 @@ def test_padding_that_cannot_be_removed_is_never_silent():
     ("function", "message"),
     [
         (lambda ids: {"a": ids} if ids[0] else {"b": ids}, r'on rank 0, only some steps return outputs\["a"\]'),
-        (lambda ids: {"a": ids} if ids[0] < 8 else (ids,), r"what a step returns is .* on rank 0 but .* on rank 1"),
+        (lambda ids: (ids,) if ids[0] % 2 else {"a": ids}, r"what a step returns is .* on rank 0 but .* on rank 1"),
         (lambda ids: ids.float() if ids[0] else ids, "float32 on ranks 0-1 and Tensor of torch.int64 on rank 0"),
     ],
 )

@@ -18,39 +18,9 @@ from lightning_distplug import RankLogging
 from lightning_distplug.compat.patches import patched
 from lightning_distplug.rank_logging.choice import parse_ranks
 from lightning_distplug.rank_logging.routing import Router
+from tests.callbacks.logging_runs import Acts, info_and_error, listen, log, make_trainer
 from tests.foreign_callbacks import takes_foreign_callbacks
 from tests.ranks import QUIET, run_ranks
-
-log = logging.getLogger("app.model")
-
-
-class Acts(BoringModel):
-    """Calls `action(rank)` in its one training step, and in its one test step."""
-
-    def __init__(self, action):
-        super().__init__()
-        self.action = action
-
-    def training_step(self, batch, batch_idx):
-        self.action(self.global_rank)
-        return super().training_step(batch, batch_idx)
-
-    def test_step(self, batch, batch_idx):
-        self.action(self.global_rank)
-
-
-def make_trainer(callbacks, devices=2, strategy="ddp", **flags):
-    limits = {"max_steps": 1, "limit_val_batches": 0, "limit_test_batches": 1}
-    return pl.Trainer(
-        accelerator="cpu", devices=devices, strategy=strategy, callbacks=callbacks, **limits, **flags, **QUIET
-    )
-
-
-def listen(name="app"):
-    stream = io.StringIO()
-    logging.getLogger(name).addHandler(logging.StreamHandler(stream))
-    logging.getLogger(name).setLevel(logging.INFO)
-    return stream
 
 
 def lines_by_rank(action, world_size=2, trainer=None, **options):
@@ -66,11 +36,6 @@ def lines_by_rank(action, world_size=2, trainer=None, **options):
 
 def channels():
     return logging.Logger.callHandlers, warnings.showwarning, sys.stdout
-
-
-def info_and_error(rank):
-    log.info("step")
-    log.error("bad %s", "batch")
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "distplug"])

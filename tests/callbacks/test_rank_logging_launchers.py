@@ -7,7 +7,7 @@ import pytest
 from torch.multiprocessing import ProcessRaisedException
 
 from lightning_distplug import RankLogging
-from tests.callbacks.test_rank_logging import Acts, info_and_error, make_trainer
+from tests.callbacks.logging_runs import Acts, info_and_error, make_trainer
 from tests.commands import run_command
 from tests.ranks import run_ranks
 

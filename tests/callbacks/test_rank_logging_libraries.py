@@ -13,7 +13,7 @@ from rich.logging import RichHandler
 
 from lightning_distplug import RankLogging
 from lightning_distplug.compat.patches import patched
-from tests.callbacks.test_rank_logging import Acts, listen, log, make_trainer
+from tests.callbacks.logging_runs import Acts, listen, log, make_trainer
 from tests.ranks import run_ranks
 
 

@@ -11,8 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_distplug.compat import loaders, loops, trainer_state
 from lightning_distplug.compat.results import local_results, log_shared_values
-from tests.evaluation.scoring import Scorer, evaluate, loader, make_trainer
-from tests.evaluation.test_fit import Regressor
+from tests.evaluation.scoring import Regressor, Scorer, evaluate, loader, make_trainer
 from tests.ranks import QUIET, run_ranks
 
 
@@ -41,18 +40,12 @@ def test_results_lay_their_state_open_and_never_sync():
     for value, size in [(1.0, 3), (5.0, 1)]:
         options = {"on_step": True, "sync_dist": True, "sync_dist_fn": pytest.fail, "batch_size": size}
         results.log("validation_step", "loss", torch.tensor(value), **options)
-    (step,) = results.take_step_entries().values()
+    (step,) = results.take_step_values().values()
     ((key, epoch),) = results.epoch_entries(results.unmerged_epoch_keys()).items()
-    assert (step.name, step.value) == ("loss_step", 5)
-    assert (epoch.name, epoch.value, epoch.weight, epoch.reduction, epoch.per_batch) == (
-        "loss_epoch",
-        8,
-        4,
-        "mean",
-        True,
-    )
+    assert (step.how.step_name, step.value) == ("loss_step", 5)
+    assert (epoch.name, epoch.value, epoch.weight, epoch.reduction, epoch.loader) == ("loss_epoch", 2, 4, "mean", 0)
     for each in (results, local_results(make_trainer().validate_loop._results)):
-        each.set_epoch_value(key, epoch, 7.0, torch.device("cpu"), None)
+        each.set_epoch_value(key, epoch, torch.tensor(7.0), torch.device("cpu"), None)
         assert each.metrics(on_step=False)["log"] == {"loss_epoch": 7}
         assert each.unmerged_epoch_keys() == []
 
@@ -96,7 +89,7 @@ def test_trainer_state():
 
     data, trainer = loader(4), make_trainer(callbacks=[Probe()], max_epochs=1)
     trainer.fit(Regressor(), loader(8), data)
-    assert seen == {"batch": True, "epoch": False, "loaders": ([data], True)}
+    assert seen == {"batch": True, "epoch": False, "loaders": ([data], "sequential")}
     assert trainer_state.shards_data(trainer)
     assert not trainer_state.runs_in_child(trainer)
     forking = pl.Trainer(accelerator="cpu", strategy="ddp_fork", use_distributed_sampler=False, **QUIET)

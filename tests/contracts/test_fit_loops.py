@@ -12,9 +12,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_distplug.compat import training_loops
 from lightning_distplug.compat.monitor_hooks import common_monitors
-from lightning_distplug.compat.training_results import training_results
 from tests.ranks import QUIET
-from tests.training.support import ROWS, Model, Stream
+from tests.training.support import ROWS, Model, Recorder, Stream
 
 
 def make_trainer(**options):
@@ -31,7 +30,7 @@ def test_the_methods_that_are_extended_exist_and_are_called_by_these_names():
         (epoch_loop.advance, ["call._call_lightning_module_hook(", "is_last_batch = data_fetcher.done"]),
         (epoch_loop.on_advance_end, ["self._should_check_val_fx("]),
         (epoch_loop.automatic_optimization._make_step_fn, ["self._training_step"]),
-        (DDPStrategy.training_step, ["self._forward_redirection("]),
+        (DDPStrategy.training_step, ["self._forward_redirection(", "train_step_context()"]),
     ):
         assert [name for name in names if name not in inspect.getsource(function)] == []
     assert {"on_after_inner_forward", "on_after_outer_forward"} <= set(dir(DDPStrategy()._forward_redirection))
@@ -79,16 +78,29 @@ def test_monitors_read_the_common_values():
 
 def test_step_values_are_handed_over_and_can_be_replaced():
     trainer = make_trainer()
-    with training_results(trainer, merges_all=False) as results:
+    with training_loops.local_training_results(trainer) as results:
         results.log("training_step", "local", torch.tensor(1.0), on_step=True)
         results.log("training_step", "loss", torch.tensor(2.0), on_step=True, sync_dist=True, batch_size=3)
         ((key, logged),) = results.take_step_values().items()
-        assert (logged.key.step_name, logged.key.reduction, logged.value, logged.batch_size) == (
+        assert (logged.how.step_name, logged.how.reduction, logged.value, logged.batch_size) == (
             "loss_step",
             "mean",
             2,
             3,
         )
-        results.set_merged_step_value(key, logged.key, torch.tensor(5.0), was_logged_here=True)
+        results.set_step_value(key, torch.tensor(5.0))
         assert results.metrics(on_step=True)["log"] == {"local_step": 1, "loss_step": 5}
-        assert results.unmerged_epoch_keys() == [key]
+        assert results.unmerged_epoch_keys() == ["training_step.local", key]
+
+
+def test_the_step_at_which_loggers_get_a_batchs_values():
+    class Logs(Model):
+        def training_step(self, batch):
+            self.log("one", 1.0)
+            return super().training_step(batch)
+
+    expected, logger = [], Recorder()
+    note = LambdaCallback(on_train_batch_end=lambda trainer, *_: expected.append(training_loops.logger_step(trainer)))
+    options = {"accumulate_grad_batches": 2, "log_every_n_steps": 2}
+    make_trainer(callbacks=note, logger=logger, **options).fit(Logs(), DataLoader(ROWS[:8]))
+    assert [each for each in expected if each is not None] == logger.steps == [1, 3]

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from lightning.pytorch.demos.boring_classes import BoringModel
 from torch.utils.data import DataLoader
 
-from lightning_distplug.compat.run_progress import BatchCount, after_last_hook, current_step, step_counts
+from lightning_distplug.compat.run_end import until_run_ends
+from lightning_distplug.compat.run_progress import BatchCount, current_step, step_counts
 from lightning_distplug.compat.stacks import stack_of
 from tests.ranks import QUIET, run_ranks
 
@@ -107,8 +108,8 @@ def test_the_profilers_describe_follows_the_last_hook():
             calls.append("teardown")
 
     trainer = make_trainer()
-    with after_last_hook(trainer, lambda: calls.append("action")):
-        trainer.fit(Model())
+    until_run_ends(trainer).callback(calls.append, "action")
+    trainer.fit(Model())
     assert calls == ["teardown", "action"]
 
 

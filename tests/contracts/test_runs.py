@@ -12,9 +12,11 @@ from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_distplug.collectives.attendance import taking_roll
+import lightning_distplug as dp
+from lightning_distplug.collectives.participants import among
 from lightning_distplug.compat import loaders, metrics, raw_calls, signal_handlers, trainer_state
-from lightning_distplug.compat.metric_updates import uncounted_updates
+from lightning_distplug.compat.muted_metrics import live_metrics, muted
+from lightning_distplug.compat.process_groups import collective_count
 from lightning_distplug.compat.run_end import until_run_ends
 from tests.evaluation.scoring import Scorer, loader, make_trainer
 from tests.ranks import QUIET, run_ranks
@@ -64,19 +66,40 @@ def test_the_timeout_and_a_wrapped_sampler_are_read_back():
     assert loaders.wrapped_sampler(sampler) is None
 
 
-def test_updates_are_undone_also_in_a_collection_that_shares_states():
-    def collection():
-        return tm.MetricCollection([tm.Precision("binary"), tm.Recall("binary"), tm.AUROC("binary")])
+def test_muted_metrics_give_a_batchs_value_and_keep_nothing():
+    def metrics():
+        collection = tm.MetricCollection([tm.Precision("binary"), tm.Recall("binary"), tm.AUROC("binary")])
+        wrapped = tm.wrappers.MinMaxMetric(tm.Accuracy("binary"))
+        return [collection, wrapped, tm.PearsonCorrCoef(), tm.MeanSquaredError() + tm.MeanAbsoluteError()]
 
-    real, extra = (torch.tensor([0.9, 0.2, 0.6]), torch.tensor([1, 1, 0])), (torch.ones(4), torch.zeros(4).long())
-    undone, oracle = collection(), collection()
-    for _ in range(2):
-        undone.update(*real)
-        oracle.update(*real)
-        with uncounted_updates():
-            undone.update(*extra)
-            undone(*extra)
-    assert undone.compute() == oracle.compute()
+    real, extra = (torch.tensor([0.9, 0.2, 0.6]), torch.tensor([1, 1, 0])), (torch.arange(4) / 4, torch.arange(4) % 2)
+
+    def inputs(pair, place):
+        return pair if place < 2 else (pair[0], pair[1].float())
+
+    for place, (ours, oracle, fresh) in enumerate(zip(metrics(), metrics(), metrics(), strict=True)):
+        for _ in range(2):
+            expected = fresh(*inputs(extra, place))
+            with muted(live_metrics()):
+                ours.update(*inputs(extra, place))
+                value = ours(*inputs(extra, place))
+            assert place == 1 or value == expected
+            ours.update(*inputs(real, place))
+            oracle.update(*inputs(real, place))
+        assert ours.compute() == oracle.compute()
+
+
+def test_collectives_are_counted_in_any_group_but_our_messages_are_not(hardware):
+    def check():
+        pair, one = dist.new_group([0, 1]), torch.ones(1, device=hardware.device)
+        calls = [lambda: dist.all_reduce(one), lambda: dist.broadcast(one, 0, pair), lambda: dp.gather([1])]
+        counts = [collective_count()]
+        for call in calls:
+            call()
+            counts.append(collective_count())
+        assert counts[0] < counts[1] < counts[2] == counts[3]
+
+    hardware.run(2, check)
 
 
 def test_the_only_metrics_that_sync_in_their_own_way_are_covered():
@@ -101,7 +124,7 @@ def test_every_raw_call_is_seen_first_and_a_runs_store_is_shared():
             def before_raw_call(self, group, name, args):
                 seen.append(raw_calls.describe(name, args).strip("_").replace("_", "")[:5])
 
-        with taking_roll(Watcher()), raw_calls.watching_raw_calls():
+        with among(Watcher()), raw_calls.watching_raw_calls():
             dist.all_reduce(one)
             dist.all_gather([torch.ones(1), torch.ones(1)], one)
             dist.broadcast(one, 0)

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics as tm
+from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from tests.ranks import QUIET, run_ranks
@@ -112,16 +113,40 @@ def seen(runs):
     return sorted(pairs, key=lambda pair: pair[0])
 
 
-def assert_exact(runs, oracle, order=list):
+def assert_exact(runs, oracle, order=sorted):
     assert order(seen(runs)) == order(seen([oracle]))
     for run in runs:
         assert run["metrics"] == pytest.approx(oracle["metrics"], abs=1e-5, nan_ok=True)
         assert run["returned"] == [pytest.approx(each, abs=1e-5, nan_ok=True) for each in oracle["returned"]]
 
 
-def compare(world_size, loaders, *args, order=list, **options):
+def compare(world_size, loaders, *args, order=sorted, **options):
     """Check that all ranks get one device's numbers and together see its samples."""
     runs, oracle = run_ranks(world_size, evaluate, loaders, *args, **options), evaluate(loaders, *args, **options)
     assert oracle["metrics"] or oracle["batches"]
     assert_exact(runs, oracle, order)
     return runs
+
+
+class Regressor(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(1, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+        self.sanity_steps, self.history = 0, []
+
+    def training_step(self, batch):
+        return (self.net(batch["score"][:, None])[:, 0] - batch["label"]).square().mean()
+
+    def validation_step(self, batch):
+        self.sanity_steps += self.trainer.sanity_checking
+        self.log("loss", self.training_step(batch), sync_dist=True, prog_bar=True)
+
+    def on_validation_end(self):
+        rate = self.trainer.optimizers[0].param_groups[0]["lr"] if self.trainer.optimizers else None
+        self.history.append((self.trainer.callback_metrics["loss"].item(), rate))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.05)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "loss"}}

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import lightning_distplug as dp
-from tests.evaluation.scoring import loader, make_trainer
-from tests.evaluation.test_fit import Regressor
+from tests.evaluation.scoring import Regressor, loader, make_trainer
 from tests.hardware import only
 
 

@@ -50,7 +50,7 @@ def test_all_gather_at_the_epochs_end(count):
             rows = self.all_gather(torch.cat(parts) if parts else torch.tensor([]))
             if self.trainer.world_size > 1:
                 assert rows.shape == ((3, 4, 2) if count == 12 else (1, count, 2))
-            self.log("ordered", float(rows.flatten(0, -2)[:, 0].tolist() == list(range(count))))
+            self.log("each once", float(sorted(rows.flatten(0, -2)[:, 0].tolist()) == list(range(count))))
             by_step = self.all_gather([{"rows": part} for part in parts])
             self.log("total", float(sum(step["rows"].sum() for step in by_step)))
 
@@ -154,7 +154,7 @@ def test_raw_calls_work_when_every_rank_makes_them_alike():
     [
         (lambda module, ids: module.global_rank or all_reduce(module, ids), 16, "allreduce .* not on ranks 1-2"),
         (raw_all_gather, 11, r"\(4,\) int64 on ranks 0-1 but .*\(3,\) int64 on rank 2.*eval_batches.*exact_eval=False"),
-        (lambda module, ids: dist.send(ids, (module.global_rank + 1) % 3), 12, "send .*exact_eval=False"),
+        (lambda module, ids: dist.send(ids, (module.global_rank + 1) % 3), 13, "send .*exact_eval=False"),
         (lambda module, ids: module.trainer.strategy.broadcast(1, src=2), 16, "rank 2 has no such"),
         (lambda module, ids: module.all_gather(torch.ones(1, ids.max())), 2, r"all_gather: data is of shape"),
     ],

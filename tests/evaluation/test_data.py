@@ -13,10 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler, WeightedRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
 import lightning_distplug as dp
-from lightning_distplug.sharding.layouts import even_runs, split_for
+from lightning_distplug.data.plan import even_runs, split_for
+from tests.evaluation.loaders import KINDS, Buckets, own_distributed
 from tests.evaluation.scoring import (
     Samples,
     Scorer,
@@ -31,55 +32,27 @@ from tests.evaluation.scoring import (
 from tests.ranks import run_ranks
 
 
-class Buckets:
-    """A batch sampler that Lightning cannot rebuild, with batches of several sizes."""
-
-    def __init__(self, count, size):
-        self.batches = [list(range(count))[start::size] for start in range(min(size, count))]
-
-    def __iter__(self):
-        return iter(self.batches)
-
-    def __len__(self):
-        return len(self.batches)
-
-
-def own_distributed(count, size, batched=False):
-    if not dist.is_initialized():
-        return loader(count, size)
-    sampler = DistributedSampler(Samples(count))
-    if batched:
-        return DataLoader(Samples(count), batch_sampler=BatchSampler(sampler, size, False))
-    return loader(count, size, sampler=sampler)
-
-
-KINDS = {
-    "plain": loader,
-    "drop_last": partial(loader, drop_last=True),
-    "shuffled": partial(loader, shuffle=True),
-    "shuffled, drop_last": partial(loader, shuffle=True, drop_last=True),
-    "sampler": lambda count, size: loader(count, size, sampler=list(range(count))[::-2]),
-    "weighted": lambda count, size: loader(count, size, sampler=WeightedRandomSampler([1.0] * count, count)),
-    "batch_sampler": lambda count, size: DataLoader(Samples(count), batch_sampler=Buckets(count, size)),
-    "distributed": own_distributed,
-}
-
-
 @pytest.mark.parametrize("world_size", [1, 2, 3, 4])
-def test_any_loader_gives_one_devices_numbers(world_size):
+@pytest.mark.parametrize("layout", ["auto", "whole"])
+def test_any_loader_gives_one_devices_numbers(world_size, layout):
     draw = random.Random(world_size)
     cases = [
         (partial(kind, draw.choice([1, 2, 3, 7, 12, 29]), draw.choice([1, 2, 5, 32])), stage)
         for kind in KINDS.values()
         for stage in ("validate", draw.choice(["test", "predict"]))
     ]
-    results = run_ranks(world_size, lambda: [evaluate(*case) for case in cases])
+    results = run_ranks(
+        world_size, lambda: [evaluate(*case, strategy=dp.DistPlugStrategy(eval_batches=layout)) for case in cases]
+    )
     for case, runs in zip(cases, zip(*results, strict=True), strict=True):
         oracle = evaluate(*case)
         assert_exact(runs, oracle)
-        if len(oracle["batches"]) >= world_size:
+        if layout == "whole" and len(oracle["batches"]) >= world_size:
             assert [batch for run in runs for batch in run["batches"]] == oracle["batches"]
-        assert sum(bool(run["batches"]) for run in runs) == min(world_size, len(seen([oracle])))
+        if case[0].keywords.get("drop_last") and case[1] != "predict":
+            assert all(len(ids) == case[0].args[1] for run in runs for _, ids in run["batches"])
+        elif layout == "whole" or len(seen([oracle])) >= world_size:
+            assert sum(bool(run["batches"]) for run in runs) == min(world_size, len(seen([oracle])))
 
 
 @given(st.lists(st.integers(1, 9), max_size=9), st.integers(1, 12))

@@ -15,8 +15,7 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 import lightning_distplug as dp
-from tests.evaluation.scoring import loader, make_trainer
-from tests.evaluation.test_fit import Regressor
+from tests.evaluation.scoring import Regressor, loader, make_trainer
 from tests.ranks import run_ranks
 from tests.slurm import REQUEUE, Slurm, mocked_scontrol
 
@@ -92,3 +91,36 @@ def test_a_rank_with_much_more_work_runs_none_into_the_timeout(tmp_path):
         return make_trainer(dp.DistPlugStrategy(timeout=timeout)).validate(Slow(), loader(48, 1), verbose=False)
 
     assert run_ranks(2, run) == [[{"count": 48}]] * 2
+
+
+def test_a_signal_reaches_ranks_whose_steps_make_calls_that_we_leave_alone():
+    class Reducing(pl.LightningModule):
+        steps = 0
+
+        def validation_step(self, batch, batch_idx):
+            self.steps += 1
+            if (self.global_rank, batch_idx) == (1, 2):
+                signal.raise_signal(signal.SIGTERM)
+            dist.all_reduce(torch.zeros(()))
+
+    def run():
+        model = Reducing()
+        with pytest.raises(SIGTERMException):
+            make_trainer().validate(model, loader(80, 1), verbose=False)
+        return model.steps
+
+    assert run_ranks(2, run) == [16, 16]
+
+
+def test_one_rank_may_read_unsynced_values_while_the_others_are_in_a_raw_call():
+    class Printing(Regressor):
+        def on_validation_epoch_end(self):
+            self.log("constant", 3.0)
+            if self.global_rank == 0:
+                assert self.trainer.callback_metrics["constant"] == 3
+            dist.barrier()
+
+    def run():
+        return make_trainer().validate(Printing(), loader(8), verbose=False)[0]["constant"]
+
+    assert run_ranks(2, run) == [3, 3]

@@ -1,39 +1,13 @@
 """Validation inside fit."""
 
-import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from torch import nn
 from torch.utils.data import DataLoader
 
 import lightning_distplug as dp
-from tests.evaluation.scoring import Stream, loader, make_trainer
+from tests.evaluation.scoring import Regressor, Stream, loader, make_trainer
 from tests.ranks import run_ranks
-
-
-class Regressor(pl.LightningModule):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.net = nn.Sequential(nn.Linear(1, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
-        self.sanity_steps, self.history = 0, []
-
-    def training_step(self, batch):
-        return (self.net(batch["score"][:, None])[:, 0] - batch["label"]).square().mean()
-
-    def validation_step(self, batch):
-        self.sanity_steps += self.trainer.sanity_checking
-        self.log("loss", self.training_step(batch), sync_dist=True, prog_bar=True)
-
-    def on_validation_end(self):
-        rate = self.trainer.optimizers[0].param_groups[0]["lr"] if self.trainer.optimizers else None
-        self.history.append((self.trainer.callback_metrics["loss"].item(), rate))
-
-    def configure_optimizers(self):
-        optimizer = torch.optim.SGD(self.parameters(), 0.05)
-        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "loss"}}
 
 
 @pytest.mark.parametrize(

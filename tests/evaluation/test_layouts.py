@@ -1,4 +1,4 @@
-"""`eval_batches`: which batches each rank gets, and how `auto` finds out."""
+"""`eval_batches`: which batches each rank gets."""
 
 import itertools
 from functools import partial
@@ -7,16 +7,15 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, DistributedSampler
 
 import lightning_distplug as dp
-from lightning_distplug.sharding.layouts import strided
-from tests.evaluation.scoring import Samples, Scorer, compare, evaluate, loader, make_trainer, warnings_given
-from tests.evaluation.test_data import KINDS
-from tests.evaluation.test_fit import Regressor
+from lightning_distplug.data.plan import as_stock, equal_end, strided
+from tests.evaluation.loaders import KINDS
+from tests.evaluation.scoring import Samples, evaluate, loader, make_trainer
 from tests.ranks import run_ranks
 
 
@@ -32,6 +31,10 @@ def test_the_global_layout_is_stocks_with_the_padding_left_out(count, ranks, siz
         stock = list(BatchSampler(DistributedSampler(even, ranks, rank, shuffle=False), size, False))
         assert own[: len(stock)] == stock
         assert own[len(stock) :] == ([[len(even) + rank]] if rank < count % ranks else [])
+
+
+def raw_all_gather(own):
+    dist.all_gather([torch.empty_like(own) for _ in range(dist.get_world_size())], own)
 
 
 class Noting(pl.LightningModule):
@@ -81,80 +84,71 @@ def test_any_loader_gives_one_devices_numbers_in_the_global_layout():
         assert [run["metrics"] for run in runs] == [pytest.approx(oracle["metrics"], abs=1e-5, nan_ok=True)] * 3
 
 
-SEEN_BY_A_GLOBAL = []
+@given(st.integers(0, 60), st.integers(1, 5), st.integers(1, 7))
+def test_the_default_layout_is_stocks_less_the_padding(count, ranks, size):
+    for rank, own in enumerate(as_stock(range(count), ranks, size)):
+        real = list(DistributedSampler(range(count), ranks, rank, shuffle=False))[: len(range(rank, count, ranks))]
+        assert list(map(list, own)) == list(BatchSampler(real, size, False))
+    full = [batch for own in as_stock(range(count - count % size), ranks, size, only_full=True) for batch in own]
+    assert sorted(itertools.chain(*full)) == list(range(count - count % size))
+    assert all(len(batch) == size for batch in full)
 
 
-def test_starting_over_leaves_no_trace_of_the_first_try():
-    class Meter:
-        total = 0
+@settings(max_examples=500)
+@given(st.integers(1, 90), st.integers(2, 9), st.integers(1, 7))
+def test_an_equal_end_has_equal_sizes_and_no_needless_batch_of_one(count, ranks, size):
+    shares = as_stock(range(count), ranks, size)
+    if (ends := equal_end(shares, size)) is None:
+        assert count % ranks == 0
+        return
+    last = len(shares[0]) - 1
+    left = sorted(sample for own in shares for batch in own[last:] for sample in batch)
+    assert sorted(sample for own in ends for batch in own for sample in batch) == left
+    for step in itertools.zip_longest(*ends):
+        sizes = [len(batch or ()) for batch in step]
+        assert sizes == sorted(sizes, reverse=True) and len(set(sizes) - {0}) == 1 and sizes[0] <= size
+    is_needed = len(left) == 1 or size == 1 or (size == 2 and len(left) % 2)
+    if last == 0 and count >= ranks:
+        assert all(ends)
+        is_needed |= count <= 2 * ranks + 1
+    assert is_needed or all(len(batch) > 1 for own in ends for batch in own)
 
-    class Busy(Scorer):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("sum", torch.zeros(()))
-            self.meters, self.starts = {"ids": Meter()}, 0
 
-        def on_validation_epoch_start(self):
-            SEEN_BY_A_GLOBAL.clear()
-            self.starts += 1
-
-        def validation_step(self, batch, batch_idx):
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_last_step_is_cut_evenly_only_if_earlier_ones_gathered(workers):
+    class Gathering(Noting):
+        def validation_step(self, batch, batch_idx, dataloader_idx=0):
             super().validation_step(batch, batch_idx)
-            self.sum += batch["id"].sum()
-            self.meters["ids"].total += len(batch["id"])
-            SEEN_BY_A_GLOBAL.append(len(batch["id"]))
+            assert batch_idx < self.trainer.num_val_batches[dataloader_idx] or dp.is_stand_in(self.trainer)
+            if dataloader_idx == 1:
+                raw_all_gather(batch["id"])
+            return batch["id"]
 
-        def on_validation_batch_end(self, outputs, batch, batch_idx):
-            self.all_gather(batch["id"])
+    def run():
+        outputs, data = dp.GatherOutputs(), [loader(count, num_workers=workers) for count in (11, 15, 7)]
+        batches = evaluate(lambda: data, module=Gathering, callbacks=[outputs])["batches"]
+        assert [each.tolist() for each in outputs.outputs] == [list(range(count)) for count in (11, 15, 7)]
+        return batches
 
-        def on_validation_epoch_end(self):
-            totals = {"buffer": self.sum, "meter": self.meters["ids"].total, "global": sum(SEEN_BY_A_GLOBAL)}
-            self.log_dict({name: float(each) for name, each in totals.items()}, reduce_fx="sum", sync_dist=True)
-            self.log("starts", float(self.starts))
-
-    runs = compare(3, lambda: loader(29), module=Busy, order=sorted, enable_progress_bar=True)
-    assert runs[1]["batches"][0] == (0, [1, 4, 7, 10])
-
-
-@pytest.mark.parametrize("sanity_steps", [0, 2])
-def test_a_fit_finds_out_in_time_or_warns_once(sanity_steps):
-    class Late(Regressor):
-        def on_validation_epoch_start(self):
-            self.first = None
-
-        def validation_step(self, batch, batch_idx):
-            super().validation_step(batch)
-            self.first = self.first or batch["id"].tolist()
-            if batch_idx == 1:
-                self.all_gather(batch["id"])
-
-        def on_train_epoch_end(self):
-            firsts.append(self.first)
-
-    firsts = []
-
-    def fit():
-        with warnings_given() as warned:
-            make_trainer(max_epochs=3, num_sanity_val_steps=sanity_steps).fit(Late(), loader(8), loader(16))
-        return firsts, sum("eval_batches" in each for each in warned)
-
-    whole, strided = [0, 1, 2, 3], [0, 2, 4, 6]
-    assert run_ranks(2, fit)[0] == (([strided] * 3, 0) if sanity_steps else ([whole, strided, strided], 1))
+    assert run_ranks(2, run) == [
+        [[0, 2, 4, 6], [8, 10], [0, 2, 4, 6], [8, 10], [12, 13, 14], [0, 2], [4, 5, 6]],
+        [[1, 3, 5, 7], [9], [1, 3, 5, 7], [9, 11], [1, 3]],
+    ]
 
 
-def test_predict_keeps_its_order_unless_told_and_then_stands_in():
+def test_predict_stands_in_for_a_raw_call():
     class Talking(pl.LightningModule):
         def predict_step(self, batch):
             dist.all_reduce(torch.zeros(1))
             return batch["id"].tolist()
 
     def run():
-        with warnings_given() as warned:
-            auto = make_trainer().predict(Talking(), loader(5, 2))
-        told = make_trainer(dp.DistPlugStrategy(eval_batches="global")).predict(Talking(), loader(5, 2))
-        return auto, told, ["eval_batches" in each for each in warned]
+        layouts = "auto", "global", "whole"
+        return [
+            make_trainer(dp.DistPlugStrategy(eval_batches=each)).predict(Talking(), loader(5, 2)) for each in layouts
+        ]
 
-    assert run_ranks(2, run) == [([[0, 1], [2, 3]], [[0, 2], [4]], [True]), ([[4]], [[1, 3]], [])]
+    assert run_ranks(2, run) == [[[[0, 2], [4]], [[0, 2], [4]], [[0, 1], [2, 3]]], [[[1, 3]], [[1, 3]], [[4]]]]
 
 
 def test_gathered_outputs_leave_out_a_stand_in_step():

@@ -170,7 +170,7 @@ def test_sync_dist_group():
 
         return evaluate(lambda: loader(14), module=Grouped)["metrics"]["count"]
 
-    assert run_ranks(3, run) == [12, 12, 2]
+    assert run_ranks(3, run) == [10, 10, 4]
 
 
 def test_sized_loaders_and_streams_send_nothing_for_a_step():

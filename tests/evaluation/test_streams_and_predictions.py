@@ -8,8 +8,17 @@ from lightning.pytorch.callbacks import BasePredictionWriter
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
 import lightning_distplug as dp
-from tests.evaluation.scoring import Samples, Scorer, Stream, evaluate, loader, make_trainer, seen, warnings_given
-from tests.evaluation.test_fit import Regressor
+from tests.evaluation.scoring import (
+    Regressor,
+    Samples,
+    Scorer,
+    Stream,
+    evaluate,
+    loader,
+    make_trainer,
+    seen,
+    warnings_given,
+)
 from tests.ranks import run_ranks
 
 
@@ -21,23 +30,23 @@ class Unsplit(IterableDataset):
         return iter(Samples(self.count))
 
 
-def test_a_stream_that_every_rank_reads_whole_is_named_or_sharded():
+def test_a_stream_that_every_rank_reads_whole_counts_once_or_is_sharded():
     def streams():
         return [DataLoader(Unsplit(23), 4), (batch for batch in loader(3)), DataLoader(Stream(5, 0, 2), 2)]
 
     def run():
         with warnings_given() as unsharded:
-            evaluate(streams)
+            whole = evaluate(streams)
+        assert len(seen([whole])) >= 23 + 3
         with warnings_given() as sharded:
             result = evaluate(streams, strategy=dp.DistPlugStrategy(shard_streams=True))
-        return result, unsharded, sharded
+        return result, (whole["metrics"], unsharded), sharded
 
     results, oracle = run_ranks(3, run), evaluate(streams)
     assert sorted(seen([each for each, _, _ in results])) == seen([oracle])
     assert [each["metrics"] for each, _, _ in results] == [pytest.approx(oracle["metrics"], abs=1e-5)] * 3
-    _, unsharded, sharded = results[0]
-    assert [("shard_streams=True" in each, each.split()[2]) for each in unsharded] == [(True, "0"), (True, "1")]
-    (left_alone,) = sharded
+    assert [each for _, each, _ in results] == [(pytest.approx(oracle["metrics"], abs=1e-5), [])] * 3
+    (left_alone,) = results[0][2]
     assert "loader 2 as it is" in left_alone
 
 
@@ -112,12 +121,20 @@ def test_batch_samplers_keep_their_attributes_and_random_ones_their_draws():
     class Reading(Scorer):
         def on_validation_start(self):
             sampler = self.trainer.val_dataloaders[0].batch_sampler
-            assert (sampler.batch_size, sampler.drop_last, len(sampler.sampler)) == (4, False, 9)
+            own = len(range(self.global_rank, 9, self.trainer.world_size))
+            assert (sampler.batch_size, sampler.drop_last, len(sampler.sampler)) == (4, False, own)
 
     def three_runs():
         torch.manual_seed(0)
         own = torch.Generator().manual_seed(1)
-        model, data = Reading(), [loader(9), loader(12, shuffle=True), loader(11, shuffle=True, generator=own)]
+        model, data = (
+            Reading(),
+            [
+                loader(9),
+                loader(14, shuffle=True, drop_last=True),
+                loader(11, shuffle=True, drop_last=True, generator=own),
+            ],
+        )
         runs = []
         for _ in range(3):
             make_trainer().validate(model, data, verbose=False)
@@ -125,4 +142,5 @@ def test_batch_samplers_keep_their_attributes_and_random_ones_their_draws():
             model.batches = []
         return runs
 
-    assert [seen(each) for each in zip(*run_ranks(2, three_runs), strict=True)] == [seen([run]) for run in three_runs()]
+    ours = [sorted(seen(each)) for each in zip(*run_ranks(2, three_runs), strict=True)]
+    assert ours == [sorted(seen([run])) for run in three_runs()]

@@ -68,7 +68,7 @@ def test_pytorch_forecasting_predicts_one_devices_rows_and_files(tmp_path):
     assert run_ranks(3, predict, deadline=300) == [oracle] * 3
 
 
-def test_litdata_is_told_how_to_keep_every_sample(tmp_path):
+def test_litdata_keeps_every_sample(tmp_path):
     def write():
         from litdata.streaming import Cache
 
@@ -81,7 +81,7 @@ def test_litdata_is_told_how_to_keep_every_sample(tmp_path):
     def run():
         from litdata import StreamingDataLoader, StreamingDataset
 
-        from tests.libraries.test_loaders import read
+        from tests.libraries.reading import read
 
         return [
             read(StreamingDataLoader(StreamingDataset(str(tmp_path), drop_last=each), batch_size=4))
@@ -89,6 +89,4 @@ def test_litdata_is_told_how_to_keep_every_sample(tmp_path):
         ]
 
     run_ranks(1, write, backend=None, deadline=300)
-    (dropped, (warning,)), (whole, warned) = run_ranks(3, run, deadline=300)[0]
-    assert len(dropped) < 23 and "drop_last=False" in warning
-    assert (sorted(whole), warned) == (list(range(23)), [])
+    assert run_ranks(3, run, deadline=300)[0] == [(list(range(23)), [])] * 2

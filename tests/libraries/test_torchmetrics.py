@@ -1,5 +1,6 @@
-"""Every metric of torchmetrics that needs no download gives one device's result."""
+"""Every metric of torchmetrics that `SKIPPED` does not list gives one device's result."""
 
+import contextlib
 import inspect
 import sys
 import types
@@ -27,10 +28,30 @@ REQUIRED = {
     "num_labels": CLASSES,
     "num_groups": 2,
     "beta": 0.5,
-    "p": 2.0,
+    "p": 2,
     "data_range": 1.0,
     **dict.fromkeys(("min_recall", "min_precision", "min_sensitivity", "min_specificity"), 0.3),
 }
+AUDIO_AXES = {"ComplexScaleInvariantSignalNoiseRatio": 4, "SourceAggregatedSignalDistortionRatio": 3}
+NEVER_TRIED = {
+    "it downloads a network or a sentence splitter": """BERTScore InfoLM ROUGEScore ARNIQA PerceptualPathLength
+        DeepImageStructureAndTextureSimilarity DeepNoiseSuppressionMeanOpinionScore FrechetInceptionDistance
+        InceptionScore KernelInceptionDistance MemorizationInformedFrechetInceptionDistance
+        LearnedPerceptualImagePatchSimilarity""",
+    "it covers a rank's last steps, which are not one device's": "Running RunningMean RunningSum",
+}
+SKIPPED = {
+    **NEVER_TRIED,
+    "it is a base class": "Metric BaseAggregator",
+    "it needs a further package": "ClusterAccuracy",
+    "it needs a function as an argument": "PermutationInvariantTraining",
+    "it needs much larger images": "MultiScaleStructuralSimilarityIndexMeasure VisualInformationFidelity",
+    "its arguments are dicts": "QualityWithNoReference SpatialDistortionIndex SQuAD",
+}
+
+
+def names_in(reasons):
+    return set(" ".join(reasons.values()).split())
 
 
 def inputs():
@@ -58,7 +79,10 @@ def inputs():
         (whole(2, CLASSES, 8, 8), whole(2, CLASSES, 8, 8)),
         (real(5, CLASSES), whole(CLASSES, 5)),
         (real(5, 2), real(5, 2)),
+        (real(4, 5, 2), real(4, 5, 2)),
         (real(3, 24, 24),),
+        (real(1, 24, 24), real(1, 24, 24)),
+        (whole(4, CLASSES),),
         (real(),),
         (texts(), texts()),
         (texts(), [[each] for each in texts()]),
@@ -67,35 +91,28 @@ def inputs():
 
 def build(cls):
     parameters = inspect.signature(cls.__init__).parameters if inspect.isclass(cls) else {}
-    return cls(**{name: value for name, value in REQUIRED.items() if name in parameters})
+    options = {name: value for name, value in REQUIRED.items() if name in parameters}
+    return cls(0.5) if cls is tm.regression.CriticalSuccessIndex else cls(**options)
 
 
 def catalogue():
-    """Return each class that can be built here, with the first form of input that it takes."""
-    forms, found = inputs(), {}
+    """Return each class that can be built here with the first form of input that it takes, and the others' names."""
+    forms, found, skipped = inputs(), {}, set()
     for package in PACKAGES.split():
         for name, cls in inspect.getmembers(getattr(tm, package), inspect.isclass):
-            is_task_switch = "task" in inspect.signature(cls.__new__).parameters
-            needs_a_network = any(
-                word in name for word in ("BERT", "InfoLM", "Inception", "Perceptual", "ARNIQA", "Deep")
-            )
-            # A running window of the last steps, and a sentence splitter that is downloaded.
-            if (
-                tm.Metric not in getattr(cls, "__mro__", ())
-                or is_task_switch
-                or needs_a_network
-                or name.startswith(("Running", "ROUGE"))
-            ):
-                continue
-            for number, form in enumerate(forms):
-                try:
+            if not issubclass(cls, tm.Metric) or "task" in inspect.signature(cls.__new__).parameters:
+                continue  # the second only chooses among other classes
+            for number, form in enumerate([] if name in names_in(NEVER_TRIED) else forms):
+                if package == "audio" and not (torch.is_tensor(form[0]) and form[0].ndim >= AUDIO_AXES.get(name, 2)):
+                    continue  # it would take the samples for the time axis
+                with contextlib.suppress(Exception):
                     metric = build(cls)
                     metric.update(*form)
                     metric.compute()
-                except Exception:
-                    continue
-                found[name] = cls, number
-                break
+                    found[name] = cls, number
+                    break
+            if name not in found:
+                skipped.add(name)
     for kind in ("range", "std", "l2"):
         found[f"normalised by {kind}"] = partial(tm.NormalizedRootMeanSquaredError, kind), 0
     for wrapper in (tm.wrappers.MinMaxMetric, tm.wrappers.ClasswiseWrapper):
@@ -111,7 +128,7 @@ def catalogue():
             ),
             2,
         )
-    return found
+    return found, skipped
 
 
 class Everything(pl.LightningModule):
@@ -121,15 +138,19 @@ class Everything(pl.LightningModule):
 
     def validation_step(self, rows):
         for metric, form in self.metrics.values():
-            metric.update(*(each[rows[0] : rows[-1] + 1] for each in self.forms[form]))
+            metric.update(
+                *(each[rows] if torch.is_tensor(each) else [each[row] for row in rows] for each in self.forms[form])
+            )
 
     def on_validation_epoch_end(self):
         self.results = {name: metric.compute() for name, (metric, _) in self.metrics.items()}
+        self.results["CatMetric"] = self.results["CatMetric"].flatten().sort().values  # in rank order, as under stock
 
 
 def test_the_catalogue():
     warnings.simplefilter("ignore")
-    found = catalogue()
+    found, skipped = catalogue()
+    assert sorted(skipped - names_in(SKIPPED)) == []
     assert len(found) >= 140
 
     def score(count):

@@ -138,3 +138,22 @@ def floats_sent():
 
     with mock.patch.multiple(dist, all_reduce=spy(dist.all_reduce, 0), all_gather=spy(dist.all_gather, 1)):
         yield sent
+
+
+ORDER = [
+    *("recompute", "compile", "powersgd", "dgc", "localsgd"),
+    *("fp16_allreduce", "bf16_allreduce", "lars", "lamb", "sharding"),
+]
+CONFLICTS = [
+    {"powersgd", "dgc"},
+    {"powersgd", "localsgd"},
+    {"dgc", "localsgd"},
+    {"fp16_allreduce", "bf16_allreduce"},
+    {"localsgd", "sharding"},
+    {"dgc", "lars"},
+    {"dgc", "lamb"},
+]
+
+
+def compatible(names):
+    return not any(map(set(names).issuperset, CONFLICTS))

@@ -18,25 +18,9 @@ from lightning_distplug.optimizations import (
     Recompute,
     compile_plan,
 )
+from tests.optimizations.support import ORDER, compatible
 
-ORDER = [
-    *("recompute", "compile", "powersgd", "dgc", "localsgd"),
-    *("fp16_allreduce", "bf16_allreduce", "lars", "lamb", "sharding"),
-]
-CONFLICTS = [
-    {"powersgd", "dgc"},
-    {"powersgd", "localsgd"},
-    {"dgc", "localsgd"},
-    {"fp16_allreduce", "bf16_allreduce"},
-    {"localsgd", "sharding"},
-    {"dgc", "lars"},
-    {"dgc", "lamb"},
-]
 pytestmark = pytest.mark.filterwarnings("ignore:optimizations")
-
-
-def compatible(names):
-    return not any(map(set(names).issuperset, CONFLICTS))
 
 
 def technique(name, **declared):

@@ -12,12 +12,14 @@ from lightning_distplug.optimizations.techniques.lamb import LambOptimizer
 from lightning_distplug.optimizations.techniques.lars import LarsOptimizer, MocoLarsOptimizer
 from tests.optimizations import references
 from tests.optimizations.support import (
+    ORDER,
     Model,
     adamw,
     assert_ranks_agree,
     assert_same,
     blocks,
     caught_warnings,
+    compatible,
     distance,
     fit,
     floats_sent,
@@ -26,7 +28,6 @@ from tests.optimizations.support import (
     stock_fit,
     weights,
 )
-from tests.optimizations.test_plan import ORDER, compatible
 from tests.ranks import run_ranks
 
 PARAMETERS = sum(each.numel() for each in Model().parameters())

@@ -18,7 +18,7 @@ def both(folder, function, data, stage="predict", **options):
     return gathered.outputs
 
 
-def test_global_batches_restarts_stand_ins_and_exact_predict():
+def test_global_batches_stand_ins_and_exact_predict():
     def talking(ids):
         dist.all_reduce(torch.zeros(()))
         return embed(ids)
@@ -28,7 +28,7 @@ def test_global_batches_restarts_stand_ins_and_exact_predict():
         for folder, function, stage, options in [
             ("strided", embed, "test", {"eval_batches": "global"}),
             ("stand-ins", talking, "predict", {"eval_batches": "global"}),
-            ("restarted", talking, "validate", {}),
+            ("default", talking, "validate", {}),
             ("exact", embed, "predict", {"exact_predict": True}),
         ]:
             assert_same(both(folder, function, [numbers(25), numbers(7)], stage, **options), expected, folder)

@@ -51,7 +51,7 @@ def test_a_killed_job_resumes_on_other_rank_counts(tmp_path):
         with pytest.raises(RankFailure, match="ended with code -9"):
             run_ranks(ranks, job, strategy, stop_at)
         if stop_at == 30:
-            with pytest.raises(ValueError, match=r"has 30 of 101 samples and lacks 10-35, 46-71, 82-100\. Run again"):
+            with pytest.raises(ValueError, match=r"has 30 of 101 samples and lacks 30-100\. Run again"):
                 dp.read_outputs(folder)
     missing = sorted(set(range(101)) - set(on_disk(folder)))
     computed = run_ranks(4, job, "distplug", None)
@@ -144,7 +144,7 @@ def test_an_error_keeps_all_that_was_computed_and_other_data_is_refused(tmp_path
             assert on_disk(tmp_path) == [*range(8)]
         return write(tmp_path, embed, numbers(20), resume=True)
 
-    assert run_ranks(2, check) == [[*range(8, 16)], [*range(16, 20)]]
+    assert run_ranks(2, check) == [[*range(8, 20, 2)], [*range(9, 20, 2)]]
     assert_same(dp.read_outputs(tmp_path), [embedded(20)])
 
 

@@ -59,7 +59,7 @@ def test_other_programs_read_the_folder_as_it_is(tmp_path):
 
     folder = tmp_path / "out [1] é"
     run_ranks(3, write, folder, rich, numbers(29), rows_per_file=7)
-    assert sorted(pq.read_metadata(path).num_rows for path in folder.glob("*.parquet")) == [5, 5, 5, 7, 7]
+    assert sorted(pq.read_metadata(path).num_rows for path in folder.glob("*.parquet")) == [2, 3, 3, 7, 7, 7]
     assert_same(dp.read_outputs(folder), [rich(torch.arange(29))])
     folder = folder.rename(tmp_path / "out")
     ids = list(range(29))
@@ -70,7 +70,7 @@ def test_other_programs_read_the_folder_as_it_is(tmp_path):
         "ragged": [[[1, 1]] * (n % 3) for n in ids],
         "output_index": [-n for n in ids],
     }
-    assert pq.read_table(folder).to_pydict() == expected
+    assert pq.read_table(folder).sort_by("index").to_pydict() == expected
     assert pd.read_parquet(folder).set_index("index")["name"].to_dict() == dict(enumerate(expected["name"]))
     query = duckdb.execute("select * from read_parquet(?) order by index", [f"{folder}/*.parquet"])
     assert dict(zip([each[0] for each in query.description], map(list, zip(*query.fetchall())))) == expected  # noqa: B905
@@ -99,11 +99,18 @@ def test_loaders_without_global_numbers_come_as_they_are_gathered():
 
         write("whole batches", embed, DataLoader(list(numbers(13)), batch_size=None, num_workers=1), rows_per_file=3)
         assert_same(dp.read_outputs("whole batches"), [embedded(13)])
-        combined = CombinedLoader([numbers(13), numbers(13)], "min_size")
         model = Steps(embed)
         model.validation_step = lambda batch: embed(batch[1])
-        trainer_with([dp.WriteOutputs("combined", "validate")]).validate(model, combined)
-        assert_same(dp.read_outputs("combined"), [embedded(13)])
+        for mode, other, count in [
+            ("min_size", 13, 13),
+            ("min_size", 12, 12),
+            ("min_size", 30, 13),
+            ("max_size", 6, 12),
+            ("max_size_cycle", 6, 29),
+        ]:
+            combined, folder = CombinedLoader([numbers(other), numbers(count)], mode), f"{mode} {other}"
+            trainer_with([dp.WriteOutputs(folder, "validate"), gathered]).validate(model, combined)
+            assert_same([dp.read_outputs(folder), gathered.outputs], [[embedded(count)]] * 2, folder)
 
     run_ranks(3, check)
 

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from lightning_distplug.compat.patches import patched
-from lightning_distplug.stalls.inquiry import Exchange
+from lightning_distplug.stalls.inquiry import StoreClient
 from tests.stalls.stalling import STDERR, Model, make_trainer, reports, run_on_tcp, wait_until
 
 
@@ -52,7 +52,7 @@ def test_a_rank_that_moves_while_the_other_waits():
 
     def test():
         trainer = make_trainer(*(SameHook() for _ in range(7)), stall_after=1.5)
-        with mock.patch.object(Exchange, "ask", autospec=True, side_effect=Exchange.ask) as ask:
+        with mock.patch.object(StoreClient, "ask", autospec=True, side_effect=StoreClient.ask) as ask:
             trainer.test(Slow(), DataLoader(range(14)), verbose=False)
         return ask.call_count, reports("slowly")
 
@@ -162,7 +162,7 @@ def test_a_short_run_opens_no_connection(stall_after):
             self.threads = our_threads()
 
     def fit():
-        with mock.patch.object(Exchange, "_connect") as connect:
+        with mock.patch.object(StoreClient, "_connect") as connect:
             make_trainer(stall_after=stall_after).fit(model := Looks())
         return model.threads, connect.call_count
 

@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from benchmarks.stalls import report_on_simulated_ranks
-from lightning_distplug.stalls.inquiry import Answer, Exchange
+from lightning_distplug.stalls.inquiry import Answer, StoreClient
 from lightning_distplug.stalls.places import FETCHING, RUNNING, WAITING, Place
 from lightning_distplug.stalls.report import job_report
 from tests.ranks import run_ranks
@@ -73,7 +73,7 @@ def test_a_report_on_1024_ranks():
 
 def test_of_ranks_that_ask_at_once_one_does():
     store, stop = dist.HashStore(), threading.Event()
-    exchanges = [Exchange(store, rank, 3, stop) for rank in range(3)]
+    exchanges = [StoreClient(store, rank, 3, stop) for rank in range(3)]
     stop.set()  # so that nobody waits for answers
     assert [exchange.ask("") is None for exchange in exchanges] == [False, True, True]
     assert exchanges[1].ask(exchanges[1].last_question) is not None  # the first has not asked since

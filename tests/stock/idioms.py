@@ -94,7 +94,7 @@ class Centred(pl.LightningModule):
 
     def validation_step(self, batch):
         outputs, _, labels = batch
-        self.count += len(labels)
+        self.count += 0 if dp.is_stand_in(self.trainer) else len(labels)
         self.labels.append(labels)
         self.mean.update(labels)
         self.log("mean label", self.mean)

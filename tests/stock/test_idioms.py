@@ -56,16 +56,21 @@ def test_samples_left_over_count_once_also_where_a_rank_stands_in(hardware):
 
 
 class OwnLists(pl.LightningModule):
-    def __init__(self, score):
+    def __init__(self, score, sized=False):
         super().__init__()
-        self.score, self.lists = score, {}
+        self.score, self.sized, self.lists = score, sized, {}
 
     def validation_step(self, batch, batch_idx, dataloader_idx=0):
         self.lists.setdefault(dataloader_idx, []).append(batch)
 
     def on_validation_epoch_end(self):
         for index, batches in self.lists.items():
-            self.log(f"score {index}", self.score(batches), sync_dist=True)
+            self.log(
+                f"score {index}",
+                self.score(batches),
+                sync_dist=True,
+                batch_size=sum(map(len, batches)) if self.sized else None,
+            )
 
 
 def average_precision(batches):
@@ -86,7 +91,7 @@ def test_numbers_that_cannot_be_merged_are_named():
     scored = torch.stack([(torch.arange(16) * 0.05 + torch.arange(16) % 3 * 0.08), (torch.arange(16) >= 8).float()], 1)
 
     def two(size):
-        return [DataLoader(torch.arange(6.0), size), DataLoader(torch.arange(10.0, 410.0), size)]
+        return [DataLoader(torch.arange(7.0), size), DataLoader(torch.arange(10.0, 410.0), size)]
 
     def one(size):
         return DataLoader(torch.arange(22.0), size)
@@ -98,27 +103,22 @@ def test_numbers_that_cannot_be_merged_are_named():
     cases = {
         "precision": Case(partial(OwnLists, average_precision), partial(DataLoader, scored), 4),
         "two means": Case(partial(OwnLists, lambda batches: torch.cat(batches).mean()), two, 4),
-        "means of batch means": Case(
-            partial(OwnLists, lambda each: torch.stack([b.mean() for b in each]).mean()), two, 4
-        ),
-        "two opaque means": Case(partial(OwnLists, lambda each: sum(map(sum, each)) / sum(map(len, each))), two, 4),
+        "two sized means": Case(partial(OwnLists, lambda batches: torch.cat(batches).mean(), sized=True), two, 4),
         "barrier": Case(partial(Counting, after_a_barrier), one, 4),
         "gathered": Case(partial(Counting, lambda module, batch: module.all_gather(batch).flatten()), one, 4),
         "weighted steps": Case(idioms.WeightedSteps, idioms.pairs(29), 4),
         "bank": Case(idioms.NearestNeighbour, lambda size: [idioms.pairs(count)(size) for count in (30, 14)], 4),
     }
     results = three_ways(Hardware(), 2, cases)
-    for name in ("two means", "means of batch means", "barrier", "gathered", "weighted steps", "bank"):
+    for name in ("two sized means", "barrier", "gathered", "weighted steps", "bank"):
         assert results[name][1] == pytest.approx(results[name][0], abs=1e-5), name
-    assert results["two means"][1]["score 0"] == 2.5
+    assert results["two sized means"][1]["score 0"] == 3
     assert results["barrier"][1]["count"] == 22
     warned = {name: each[2] for name, each in results.items()}
-    assert warned["two means"] == warned["means of batch means"] == warned["barrier"] == []
-    (precision,), (gathered,), (bank,) = warned["precision"], warned["gathered"], warned["bank"]
-    assert "'score 0'" in precision and "differ widely" in precision and "GatherOutputs" in precision
+    assert warned["two sized means"] == warned["barrier"] == warned["bank"] == warned["precision"] == []
+    (gathered,) = warned["gathered"]
     assert "'count'" in gathered and "global already" in gathered
-    assert "eval_batches" in bank
-    assert "several loaders" in warned["two opaque means"][0]
+    assert "as `batch_size`" in warned["two means"][0]
 
 
 def _reduced(values):

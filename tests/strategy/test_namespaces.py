@@ -1,18 +1,13 @@
 """`pytorch_lightning` and `lightning.pytorch`, in one process."""
 
-import lightning.pytorch
 import pytest
-import pytorch_lightning
 import torch
 import torchmetrics as tm
 
-import lightning_distplug
-import lightning_distplug.pytorch_lightning
 from tests.evaluation.scoring import loader, numbers
 from tests.foreign_callbacks import takes_foreign_callbacks
 from tests.ranks import QUIET, run_ranks
-
-NEW, OLD = (lightning.pytorch, lightning_distplug), (pytorch_lightning, lightning_distplug.pytorch_lightning)
+from tests.strategy.namespaces import NEW, OLD
 
 
 def module_for(pl):
@@ -48,7 +43,7 @@ def test_both_give_the_same_names_and_results():
     assert [name for name in NEW[1].__all__ if not hasattr(OLD[1], name)] == []
 
     def run():
-        from tests.strategy.test_namespaces import NEW, OLD
+        from tests.strategy.namespaces import NEW, OLD
 
         results = []
         for pl, dp in (NEW, OLD):

@@ -14,8 +14,7 @@ from lightning.pytorch.loops import _EvaluationLoop
 
 import lightning_distplug as dp
 from lightning_distplug.compat import patches
-from tests.evaluation.scoring import Scorer, evaluate, loader, make_trainer, numbers
-from tests.evaluation.test_fit import Regressor
+from tests.evaluation.scoring import Regressor, Scorer, evaluate, loader, make_trainer, numbers
 from tests.ranks import QUIET, run_ranks
 
 

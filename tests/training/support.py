@@ -133,9 +133,10 @@ class Recorder(pl.loggers.Logger):
 
     def __init__(self):
         super().__init__()
-        self.rows = []
+        self.rows, self.steps = [], []
 
     def log_metrics(self, metrics, step):
+        self.steps.append(step)
         self.rows.append(metrics)
 
     def log_hyperparams(self, *args):

@@ -35,8 +35,8 @@ class EndsEarly(Model):
 
 
 class Stops(Model):
-    def on_train_batch_end(self, *_):
-        self.trainer.should_stop = self.global_step >= 3
+    def on_train_batch_start(self, *_):
+        self.trainer.should_stop = self.global_step >= 2
 
 
 class SecondOrder(Model):

@@ -20,8 +20,8 @@ from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lightning_distplug as dp
+from lightning_distplug.data.plan import parts_of
 from lightning_distplug.demos.moco import MoCo
-from lightning_distplug.sharding.global_batches import parts_of
 from tests.hardware import only
 from tests.ranks import QUIET, run_ranks
 from tests.training.support import ROWS, Manual, Model, Recorder, Stream, loss_of, make_trainer, numbers, weights

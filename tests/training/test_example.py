@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import LambdaCallback
 
+from tests.commands import example
 from tests.ranks import RankFailure, run_ranks
-from tests.test_examples import example
 
 NAME = "distilbert/distilgpt2"
 WORDS = "the quick brown fox jumps over a lazy dog"

@@ -4,7 +4,6 @@ import os
 import signal
 import time
 import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +17,6 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchmetrics import CatMetric, MeanMetric
 
 import lightning_distplug as dp
-from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.training.checkpoint import KEY
 from tests.ranks import RankFailure, run_ranks
 from tests.slurm import REQUEUE, Slurm, mocked_scontrol
@@ -70,10 +68,12 @@ def test_all_ranks_stop_when_one_does():
         ("on_fit_start", 0): 0,
         ("on_train_start", 0): 0,
         ("on_train_batch_start", 1): 2,
-        ("on_before_zero_grad", 1): 2,
-        ("on_after_backward", 1): 2,
-        ("on_before_optimizer_step", 2): 3,
-        ("on_train_batch_end", 3): 3,
+        # The step's round has started before these hooks, so the next one carries their stop.
+        ("on_before_zero_grad", 1): 3,
+        ("on_after_backward", 1): 3,
+        ("on_before_optimizer_step", 1): 3,
+        ("on_train_batch_end", 2): 3,
+        ("on_train_batch_end", 4): 4,
         ("on_validation_end", 0): 4,
         ("on_train_epoch_end", 0): 4,
         ("on_train_epoch_start", 4): 4,
@@ -81,26 +81,8 @@ def test_all_ranks_stop_when_one_does():
 
     def check():
         assert {(hook, at): steps(Model(), on_rank_1(hook, stop, at)) for hook, at in expected} == expected
-        assert steps(EndsEpoch()) == 4
+        assert steps(EndsEpoch()) == 6  # rank 0 has begun that step, so rank 1 stands in for it
         assert steps(StopsInStep()) == 2
-
-    run_ranks(2, check)
-
-
-def test_ranks_meet_at_a_steps_end_only_if_one_has_a_hook_there():
-    def messages_in_a_step(*callbacks):
-        counts = []
-        for rows in (16, 20):
-            with mock.patch.object(Channel, "swap", autospec=True, side_effect=Channel.swap) as swap:
-                trainer = make_trainer(callbacks=list(callbacks), enable_progress_bar=True, **OWN_DATA)
-                trainer.fit(Model(), own_loader([rows, rows]))
-            counts.append(swap.call_count)
-        return (counts[1] - counts[0]) / trainer.max_epochs
-
-    def check():
-        assert messages_in_a_step(ModelCheckpoint(), EarlyStopping("val", strict=False), dp.RankLogging()) == 2
-        hook = LambdaCallback(on_train_batch_end=(lambda *_: None) if dist.get_rank() else None)
-        assert messages_in_a_step(hook) == 3
 
     run_ranks(2, check)
 
@@ -117,7 +99,7 @@ def test_all_ranks_validate_when_ones_clock_says_so():
         make_trainer(**options, **OWN_DATA).fit(model, own_loader([16, 16]), DataLoader(ROWS[:4]))
         return model.validated_at
 
-    assert run_ranks(2, fit) == [[2]] * 2
+    assert run_ranks(2, fit) == [[3]] * 2  # the next step's round carries it
 
 
 def test_differences_that_cannot_work_are_named():
@@ -184,7 +166,7 @@ def test_logged_values_count_each_real_batch_once(hardware, base):
         assert getattr(model, "read_alone", 9.5) == 9.5
         expected = {"row_epoch": 9.5, "count_epoch": 20, "top_epoch": 19, "only 1": 2.5, "only 2": 12.5, "metric": 9.5}
         assert {name: logger.column(name)[0] for name in expected} == expected
-        assert logger.column("rank") == [pytest.approx((1 * 2 + 2 * 4) / 6)]  # weighted by the ranks' batches
+        assert logger.column("rank") == [pytest.approx((1 * 6 + 2 * 14) / 20)]  # weighted by the ranks' samples
         assert not logger.column("only 0")
 
     hardware.run(3, check)

@@ -11,7 +11,7 @@ from lightning_distplug.collectives.agreement import preparing
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.group import Group
 from lightning_distplug.collectives.permutation import Permutation, derive_seed, draw_order, seed_chain
-from lightning_distplug.collectives.shuffle.permuting import Exchange
+from lightning_distplug.collectives.shuffle.permuting import Shuffling
 from lightning_distplug.collectives.shuffle.samples import Samples
 from lightning_distplug.collectives.tracing import untraced
 
@@ -52,13 +52,13 @@ def shuffle(
         samples = Samples(batch, "batch")
         proposal = chain.propose() if seed is None else derive_seed(operator.index(seed))
         indices = draw_order(proposal, samples.count * channel.size)
-        exchange = Exchange(channel, "shuffle", samples, indices, (samples.count,) * channel.size)
+        exchange = Shuffling(channel, "shuffle", samples, indices, (samples.count,) * channel.size)
     agreed = exchange.agree(proposal, "new")
     sizes, seeds = agreed.numbers[:2]
     if len(set(sizes)) > 1 or len(set(seeds)) > 1:
         indices = draw_order(seeds[0], sum(sizes))
         with preparing(channel, "shuffle"):
-            exchange = Exchange(channel, "shuffle", samples, indices, sizes)
+            exchange = Shuffling(channel, "shuffle", samples, indices, sizes)
         agreed = exchange.agree(seeds[0], "new")
     if seed is None:
         chain.last = seeds[0]
@@ -93,7 +93,7 @@ def _apply(data: Any, permutation: Permutation, group: Group, seed: int | None, 
             )
         if not _holds_each_once(indices, sum(sizes)):
             raise ValueError(f"`permutation.indices` must hold each number below {sum(sizes)} once.")
-        exchange = Exchange(channel, call, samples, indices, sizes, inverse)
+        exchange = Shuffling(channel, call, samples, indices, sizes, inverse)
     return exchange.finish(
         exchange.agree(0, f"number {zlib.crc32(np.append(indices, sizes).astype(np.uint32).data):08x}")
     )

@@ -25,7 +25,7 @@ from lightning_distplug.collectives.shuffle.samples import Samples
 _Move = Callable[[Sequence[Route], Sequence[Tensor]], list[Tensor]]
 
 
-class Exchange:
+class Shuffling:
     """Objects and small CPU tensors ride with the header; the rest follows it."""
 
     def __init__(

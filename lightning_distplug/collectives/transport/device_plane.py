@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_distplug.collectives.attendance import unannounced
+from lightning_distplug.collectives.participants import unannounced
 from lightning_distplug.collectives.payload.tensor_bytes import as_bytes
 
 # Newer torch warns about the older names.

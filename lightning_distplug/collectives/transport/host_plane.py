@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_distplug.collectives.attendance import unannounced
+from lightning_distplug.collectives.participants import unannounced
 from lightning_distplug.collectives.transport.slots import Slots
 
 Pairwise = Sequence[tuple[int, Tensor]]  # a global rank, and the bytes for or from it

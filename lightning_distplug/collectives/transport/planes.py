@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 
-from lightning_distplug.collectives.attendance import unannounced
 from lightning_distplug.collectives.group import backend_device, membership
+from lightning_distplug.collectives.participants import unannounced
 from lightning_distplug.collectives.transport.device_plane import DevicePlane
 from lightning_distplug.collectives.transport.host_group import connect_host_group
 from lightning_distplug.collectives.transport.host_plane import HostPlane, StagedHostPlane

@@ -71,10 +71,10 @@ class Slots:
         return b"".join([_LABEL.pack(len(message), longest), content, bytes(self.room - len(content))])
 
 
-def slots_for(ranks: int, expected: int) -> Slots:
-    return _slots(ranks, slot_bytes(ranks, expected), threading.get_ident())
+def slots_for(ranks: int, expected: int, use: str = "") -> Slots:
+    return _slots(ranks, slot_bytes(ranks, expected), threading.get_ident(), use)
 
 
-@functools.lru_cache(8)
-def _slots(ranks: int, size: int, thread: int) -> Slots:
+@functools.lru_cache(24)
+def _slots(ranks: int, size: int, thread: int, use: str) -> Slots:
     return Slots(ranks, size)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -22,7 +21,9 @@ from lightning_distplug.optimizations.techniques.layerwise import steps_like
 
 _FIRST_DENSITY = 0.25  # the paper's warm-up starts at 75% sparsity
 
-Patch("SGD's `momentum` and `weight_decay`", "a step with `dgc`", "They are 0, because DGC has applied them already.")
+_APPLIED = Patch(
+    "SGD's `momentum` and `weight_decay`", "a step with `dgc`", "They are 0, because DGC has applied them already."
+)
 
 
 @dataclass(frozen=True)
@@ -95,8 +96,7 @@ class _TopK(Reducer):
             with torch.no_grad():
                 self._compress(optimizer)
             for group in optimizer.param_groups:
-                undo.callback(partial(group.update, momentum=group["momentum"], weight_decay=group["weight_decay"]))
-                group.update(momentum=0, weight_decay=0)
+                undo.enter_context(_APPLIED.entries(group, momentum=0, weight_decay=0))
             return args, {**kwargs, "closure": lambda: loss}
 
         with ExitStack() as undo:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,7 @@ from lightning_distplug.optimizations.techniques.submodules import (
     select,
 )
 
-Patch("a recomputed module's buffers and modes", "its second run", "That run must neither differ nor count.")
+_REPLAY = Patch("a recomputed module's buffers and modes", "its second run", "That run must neither differ nor count.")
 
 
 @dataclass(frozen=True)
@@ -125,14 +125,10 @@ class _Snapshot:
         then = [(module, "training", mode) for module, mode in self.modes if module.training != mode]
         # Cloned again, because a retained graph is replayed more than once.
         replacements = [*then, *((module, name, buffer.clone()) for module, name, buffer in self.buffers)]
-        now = [(module, name, getattr(module, name)) for module, name, _ in replacements]
-        try:
+        with ExitStack() as stack:
             for module, name, value in replacements:
-                setattr(module, name, value)
+                stack.enter_context(_REPLAY.assign(module, name, value))
             yield
-        finally:
-            for module, name, value in now:
-                setattr(module, name, value)
 
 
 def _choose(root: nn.Module) -> list[nn.Module]:

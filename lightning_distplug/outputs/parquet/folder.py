@@ -157,3 +157,8 @@ def loader_of(name: str) -> int | None:
     """Return the loader that a file is from, or `None` if it is not one of ours."""
     match = _PART.fullmatch(name)
     return None if match is None else int(match[1] or 0)
+
+
+def rank_of(name: str) -> int:
+    """Return the rank that wrote one of our files."""
+    return int(name.split("-")[-2])

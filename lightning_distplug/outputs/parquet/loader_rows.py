@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_distplug.outputs.lists import known_samples
 from lightning_distplug.outputs.parquet.forms import UNKNOWN, Form, merged
 from lightning_distplug.outputs.parquet.part_writer import PartWriter
 from lightning_distplug.outputs.parquet.survey import Written
@@ -31,7 +30,8 @@ class LoaderRows:
         self._unnumbered = 0
 
     def add(self, output: Any, batch: Any) -> None:
-        origin = self.source.origin(self.steps)
+        output, found, samples = self.source.reader.read(output, batch)
+        origin = found or Origin(None, None)
         if origin.indices is None and self.written.files:
             raise ValueError("this loader's samples have no numbers, so it cannot be resumed. Name another folder.")
         indices = None if origin.indices is None else self.source.offset + np.asarray(origin.indices, np.int64)
@@ -40,7 +40,6 @@ class LoaderRows:
         self.met += real - int(is_new.sum())
         self.new += int(is_new.sum())
         if output is not None:
-            samples = known_samples(origin, batch)
             is_short = samples is not None and samples < (self.source.batch_size or 0)
             self._write(Step(output, samples, is_short, self.form), origin, indices, is_new)
         self.steps += 1

@@ -1,10 +1,12 @@
 """Read a finished folder back into what the steps returned."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
+from lightning_distplug.data.fingerprint import Fingerprint
 from lightning_distplug.outputs.parquet.folder import LATEST, Folder, Manifest, loader_of
 from lightning_distplug.outputs.parquet.forms import UNKNOWN, merged
 from lightning_distplug.outputs.parquet.survey import own_files, survey
@@ -65,6 +67,19 @@ def _read_loader(folder: Folder, names: list[str], loader: dict[str, Any]) -> An
     for path in list(pieces):
         leaves[path] = take(concatenate(pieces.pop(path)), keys[np.concatenate(places[path])].argsort(kind="stable"))
     return rebuild(form, leaves)
+
+
+def fingerprint_files(folder: Folder, names: list[str]) -> Hashable:
+    """Return a fingerprint of the outputs in these files, wherever one file ends and the next begins."""
+    fingerprint = Fingerprint()
+    for name in names:
+        with folder.reading(name) as (file, footer):
+            layout, empty = Layout(footer.form), {path: iter(each) for path, each in footer.empty_shapes.items()}
+            for batch in file.iter_batches(1024, use_threads=False):
+                for path, _, values in layout.decode(batch, empty):
+                    for row in values:
+                        fingerprint.add([path, row])
+    return fingerprint.value if names else 0
 
 
 def _as_written(name: str) -> list[int]:

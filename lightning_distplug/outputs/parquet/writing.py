@@ -8,13 +8,16 @@ from typing import Any, TypeVar
 
 from lightning_distplug.collectives.agreement import CollectiveError, preparing, share
 from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.copies import without_copies
 from lightning_distplug.collectives.group import Group
-from lightning_distplug.outputs.parquet.folder import LATEST, Folder, Manifest
+from lightning_distplug.outputs.parquet.folder import LATEST, Folder, Manifest, loader_of, rank_of
 from lightning_distplug.outputs.parquet.forms import UNKNOWN, merged
 from lightning_distplug.outputs.parquet.loader_rows import LoaderRows
 from lightning_distplug.outputs.parquet.part_writer import PartWriter
+from lightning_distplug.outputs.parquet.reading import fingerprint_files
 from lightning_distplug.outputs.parquet.survey import Survey, claim, refuse_outputs
 from lightning_distplug.outputs.parquet.tables import ROOT, Layout
+from lightning_distplug.outputs.reader import copies_among
 from lightning_distplug.outputs.sources import Source, describe
 
 _log = logging.getLogger(__name__)
@@ -89,11 +92,17 @@ class FolderRun:
             prefix = f"dataloader_idx={index}/" if len(sources) > 1 else ""
             writer = PartWriter(self._folder, prefix, earlier.attempt, self._rank, rows_per_file)
             self._loaders.append(LoaderRows(source, self.found.of(index), writer))
-        planned = [facts.planned for by_rank in by_loader for facts in by_rank]
+        planned = []
+        for source, by_rank in zip(sources, by_loader, strict=True):
+            writing = without_copies({rank: facts.replica for rank, facts in enumerate(by_rank)}, lambda *_: True)
+            source.is_copy = self._rank not in writing
+            planned += [by_rank[rank].planned for rank in writing]
         return None if None in planned else sum(planned)
 
     def add(self, output: Any, batch: Any, index: int) -> None:
         loader = self._loaders[index]
+        if loader.source.is_copy:
+            return
         if not loader.steps:
             for earlier in self._loaders[:index]:
                 earlier.writer.end_file()
@@ -121,7 +130,8 @@ class FolderRun:
             pairs = zip(self._loaders, by_loader, strict=True)
             return [name for loader, reports in pairs for name in self._settle(loader, reports)]
 
-        self._manifest.files = sorted(name for names in _on_all(self._group, settle) for name in names)
+        files = sorted(name for names in _on_all(self._group, settle) for name in names)
+        self._manifest.files = self._without_copies(files)
         _on_first(self._group, self._rank, self._mark_finished)
         return sum(new for reports in by_loader for *_, new in reports)
 
@@ -145,6 +155,23 @@ class FolderRun:
             if merged(form, layout.form, ROOT) != form:
                 loader.writer.rewrite(name, layout)
         return list(files)
+
+    def _without_copies(self, files: list[str]) -> list[str]:
+        """Delete the files of ranks that have turned out to hold another's samples, with the same outputs."""
+        by_rank = _on_all(self._group, lambda: [loader.source.fingerprint for loader in self._loaders])
+        for index, samples in enumerate(zip(*by_rank, strict=True)):
+            if len(without_copies(dict(enumerate(samples)), lambda *_: True)) == len(samples):
+                continue
+            own = [name for name in files if (loader_of(name), rank_of(name)) == (index, self._rank)]
+            outputs = _on_all(self._group, functools.partial(fingerprint_files, self._folder, own))
+            copies = copies_among(samples, outputs, _CALL)
+            _on_all(self._group, functools.partial(self._remove, own if self._rank in copies else []))
+            files = [name for name in files if loader_of(name) != index or rank_of(name) not in copies]
+        return files
+
+    def _remove(self, names: list[str]) -> None:
+        for name in names:
+            self._folder.remove(name)
 
     def _mark_finished(self) -> None:
         current = self._folder.read_manifest()

@@ -7,7 +7,7 @@ from typing import Any
 from lightning_distplug.collectives.agreement import preparing, share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.payload.tree import open_container
-from lightning_distplug.sharding.digests import digest
+from lightning_distplug.data.digests import digest
 
 
 class StreamShard:
@@ -63,3 +63,13 @@ def sample_count(batch: Any) -> int | None:
         return len(batch)
     _, children = open_container(batch) or ("", [])
     return next(filter(None, (sample_count(child) for _, child in children)), None)
+
+
+def samples_in(batch: Any, loader: Any = None) -> int:
+    """Return a batch's weight. A first dimension above the loader's `batch_size` counts tokens or points."""
+    try:
+        count = int(sample_count(batch) or 1)
+    except Exception:  # a batch may be any object, and answer a question for `shape` in any way
+        return 1
+    most = getattr(loader, "batch_size", None)
+    return min(count, most) if isinstance(most, int) else count

@@ -3,28 +3,29 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Literal
 
 from lightning_distplug.collectives.group import Group
 
-RollCall = Callable[[Group], Sequence[int]]  # returns the global ranks that make the call that is about to start
+Kind = Literal["gather", "reduce", "barrier", "metric"]
+Participants = Callable[[Group, Kind], Sequence[int]]  # returns the global ranks that make the call about to start
 
-ROLL_CALL: ContextVar[RollCall | None] = ContextVar("roll_call", default=None)
+PARTICIPANTS: ContextVar[Participants | None] = ContextVar("participants", default=None)
 
 
 @contextmanager
-def taking_roll(roll_call: RollCall | None) -> Iterator[None]:
-    token = ROLL_CALL.set(roll_call)
+def among(participants: Participants | None) -> Iterator[None]:
+    token = PARTICIPANTS.set(participants)
     try:
         yield
     finally:
-        ROLL_CALL.reset(token)
+        PARTICIPANTS.reset(token)
 
 
 def unannounced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call into `torch.distributed` for ranks that have agreed on the call, so that it is not taken for the user's."""
-    token = ROLL_CALL.set(None)
+    token = PARTICIPANTS.set(None)
     try:
         return function(*args, **kwargs)
     finally:
-        ROLL_CALL.reset(token)
+        PARTICIPANTS.reset(token)

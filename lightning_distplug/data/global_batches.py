@@ -13,8 +13,9 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from lightning_distplug.collectives.permutation import derive_seed
-from lightning_distplug.compat.loaders import index_sampler, is_indexed, set_sampler_epoch
-from lightning_distplug.sharding.layouts import even_runs
+from lightning_distplug.compat.loaders import index_sampler, is_indexed, is_plain_distributed, set_sampler_epoch
+from lightning_distplug.data.plan import even_runs
+from lightning_distplug.data.shard import unpadded
 
 
 def obstacle(loader: Any) -> str | None:
@@ -26,13 +27,9 @@ def obstacle(loader: Any) -> str | None:
     source = index_sampler(loader)
     if loader.batch_sampler is None and not isinstance(source, BatchSampler):
         return "it has `batch_size=None`, so its batches are made in the dataset"
-    if any(isinstance(each, DistributedSampler) and not _is_plain(each) for each in _samplers(source)):
+    if any(isinstance(each, DistributedSampler) and not is_plain_distributed(each) for each in _samplers(source)):
         return "its sampler shards the data in a way of its own"
     return None
-
-
-def _is_plain(sampler: Any) -> bool:
-    return getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__
 
 
 def _samplers(source: Any) -> Iterator[Any]:
@@ -42,36 +39,22 @@ def _samplers(source: Any) -> Iterator[Any]:
         source = getattr(source, "sampler", None)
 
 
-def parts_of(batches: Sequence[Sequence[Any] | None], ranks: int) -> list[list[Sequence[Any] | None]]:
-    """Split one step's batches, one for each loader. Only ranks that can have a sample of each get a part.
-
-    >>> parts_of(["abcde"], 3), parts_of(["ab", "cde"], 3)
-    ([['ab'], ['cd'], ['e']], [['a', 'cd'], ['b', 'e']])
-    """
-    count = min(ranks, *(len(batch) for batch in batches if batch is not None))
-    runs = [[None] * count if batch is None else even_runs(batch, count) for batch in batches] if count else []
-    return [list(part) for part in zip(*runs, strict=True)]
-
-
 class GlobalBatches:
     """The batches that a loader yields on one device."""
 
     def __init__(self, loader: DataLoader) -> None:
         self._loader = loader
         self.source = index_sampler(loader)
-        if _is_plain(sampler := getattr(self.source, "sampler", None)):
-            whole: Any = copy.copy(sampler)
-            whole.num_replicas, whole.rank = 1, 0
-            whole.num_samples = whole.total_size = len(whole.dataset)
+        if is_plain_distributed(sampler := getattr(self.source, "sampler", None)):
             self.source = copy.copy(self.source)
-            self.source.sampler = whole
+            self.source.sampler = unpadded(sampler, 0, 1)  # type: ignore[arg-type]
         found = (getattr(each, "generator", None) for each in _samplers(self.source))
         self.generator = next((each for each in found if isinstance(each, torch.Generator)), None)
 
     def of_epoch(self, epoch: int, seed: int, again: bool = False) -> Iterator[Sequence[Any]]:
         """Yield an epoch's batches, with `again` over and over. No random state outside is used or changed."""
         set_sampler_epoch(self._loader, epoch)
-        if _is_plain(sampler := getattr(self.source, "sampler", None)):
+        if is_plain_distributed(sampler := getattr(self.source, "sampler", None)):
             sampler.set_epoch(epoch)  # type: ignore[union-attr]
         generators = [torch.default_generator, *([] if self.generator is None else [self.generator])]
         private = _RandomState(generators, derive_seed(seed, epoch))

@@ -10,9 +10,9 @@ from lightning_distplug.collectives.agreement import preparing, require_same, sh
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.group import Group
 from lightning_distplug.compat.loaders import index_sampler, is_indexed, with_index_sampler
-from lightning_distplug.sharding.layouts import even_runs, split_for, without_padding
-from lightning_distplug.sharding.shard import shard_loader
-from lightning_distplug.sharding.streams import StreamShard
+from lightning_distplug.data.plan import even_runs, split_for, without_padding
+from lightning_distplug.data.shard import shard_loader
+from lightning_distplug.data.streams import StreamShard
 
 
 def shard(loader: Iterable[Any], group: Group = None) -> Iterable[Any]:
@@ -34,10 +34,10 @@ def shard(loader: Iterable[Any], group: Group = None) -> Iterable[Any]:
     """
     channel = Channel.open(group)
     with preparing(channel, "shard"):
-        sharded, own = shard_loader(loader, _keeping_the_last_batch, allowed=True)
+        own = shard_loader(loader, _keeping_the_last_batch, allowed=True)
         batches = None if own is None else own.list_all(None)
     is_own_share = own is not None and own.is_own_share
-    kind = "a stream" if own is None else "its own share" if is_own_share else f"{len(own.loader.dataset)} samples"  # type: ignore[arg-type]
+    kind = "a stream" if own is None else "its own share" if is_own_share else f"{len(own.whole.dataset)} samples"  # type: ignore[arg-type]
     reports = share(channel, "shard", (kind, batches if is_own_share or channel.me == 0 else None))
     kinds = {rank: each for rank, (each, _) in zip(channel.ranks, reports, strict=True)}
     require_same("shard: the loader", kinds, "Pass the same loader on every rank.")
@@ -56,7 +56,7 @@ def shard(loader: Iterable[Any], group: Group = None) -> Iterable[Any]:
         own.batches = even_runs(split_for(shares[0], channel.size) if own.yields_lists else shares[0], channel.size)[
             channel.me
         ]
-    return sharded
+    return own.loader(own.whole)
 
 
 def _keeping_the_last_batch(loader: Any) -> Any:

@@ -1,0 +1,169 @@
+"""The plan for the data: which samples, on which rank, in which step. Evaluation, `exact_train` and `shard` use it.
+
+The functions are pure. Most return a list of batches for each rank.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+Batches = Sequence[Any]
+
+
+def even_runs(items: Sequence[Any], parts: int) -> list[Sequence[Any]]:
+    """Cut `items` into `parts` runs, the longer ones first.
+
+    >>> even_runs("abcde", 3)
+    ['ab', 'cd', 'e']
+    """
+    size, longer = divmod(len(items), parts)
+    edges = [part * size + min(part, longer) for part in range(parts + 1)]
+    return [items[start:stop] for start, stop in itertools.pairwise(edges)]
+
+
+def split_for(batches: Batches, ranks: int) -> Batches:
+    """If there are fewer batches than ranks, cut the largest ones until there are enough or none can be cut.
+
+    >>> split_for(["abcd", "e"], 3)
+    ['ab', 'cd', 'e']
+    """
+    if not 0 < len(batches) < ranks:
+        return batches
+    parts = [1] * len(batches)
+    for _ in range(ranks - len(batches)):
+        largest = max(range(len(batches)), key=lambda index: len(batches[index]) / parts[index])
+        parts[largest] += parts[largest] < len(batches[largest])
+    return [run for batch, count in zip(batches, parts, strict=True) for run in even_runs(batch, count)]
+
+
+def in_turn(items: Sequence[Any], ranks: int) -> list[Batches]:
+    return [items[rank::ranks] for rank in range(ranks)]
+
+
+def as_stock(samples: Sequence[Any], ranks: int, batch_size: int, only_full: bool = False) -> list[Batches]:
+    """Lay samples out as stock DDP does, less its padding. With `only_full`, the last step is for fewer ranks.
+
+    >>> as_stock("abcdefg", 2, 2), as_stock("abcdef", 2, 2, only_full=True)
+    ([['ac', 'eg'], ['bd', 'f']], [['ac', 'ef'], ['bd']])
+    """
+    end = len(samples) - len(samples) % (ranks * batch_size) * only_full
+    shares = [
+        [own[start : start + batch_size] for start in range(0, len(own), batch_size)]
+        for own in in_turn(samples[:end], ranks)
+    ]
+    last = (len(samples) - end) // batch_size
+    for share, batch in zip(shares, in_turn(samples[end : end + last * batch_size], last), strict=False):
+        share.append(batch)
+    return list(shares)
+
+
+def is_even(shares: Sequence[Batches], of_lists: bool) -> bool:
+    """Return whether all ranks have as many batches, of the same sizes."""
+    return len({tuple(map(len, share)) if of_lists else len(share) for share in shares}) == 1
+
+
+def equal_end(shares: Sequence[Batches], batch_size: int | None) -> list[Batches] | None:
+    """Return the steps that take the place of an uneven last one, so that the ranks in each have equal sizes.
+
+    They are for the first ranks. If the steps before are uneven too, or the last is even, return `None`.
+
+    >>> equal_end([["ac", "eg"], ["bd", "f"]], 4), equal_end([["aceg"], ["bdf"]], 4)
+    ([[['e', 'f', 'g']], []], [[['a', 'c'], ['e', 'f', 'g']], [['b', 'd']]])
+    """
+    last = len(shares[0]) - 1
+    ends = [share[last] for share in itertools.takewhile(lambda share: len(share) > last >= 0, shares)]
+    is_regular = sum(map(len, shares)) == last * len(shares) + len(ends) and is_even([s[:last] for s in shares], True)
+    if not ends or not is_regular or is_even(shares, True):
+        return None
+    samples = [end[place] for place in range(max(map(len, ends))) for end in ends if place < len(end)]
+    largest = batch_size or max(map(len, shares[0]))
+    result: list[list[Any]] = [[] for _ in shares]
+    steps = _equal_steps(len(samples), len(ends), largest)
+    if last == 0 and steps[0][0] < len(ends) == len(shares):  # a module may count on a batch on each rank
+        size = len(samples) // len(ends)
+        steps = [(len(ends), size), *_equal_steps(len(samples) % len(ends), len(ends), largest)]
+    for ranks, size in steps:
+        step, samples = samples[: ranks * size], samples[ranks * size :]
+        for share, batch in zip(result, in_turn(step, ranks), strict=False):
+            share.append(batch)
+    return list(result)
+
+
+def _equal_steps(count: int, ranks: int, largest: int) -> list[tuple[int, int]]:
+    """Return the ranks and the batch size of each step: as many ranks as can be, and no batch of one if it can be."""
+
+    def leaves_no_single(rest: int) -> bool:
+        return rest != 1 and (largest > 2 or rest % 2 == 0)
+
+    if not count:
+        return []
+    for takers in range(min(ranks, count // 2), 0, -1):
+        for size in range(min(largest, count // takers), 1, -1):
+            if leaves_no_single(count - takers * size) or not leaves_no_single(count):
+                return [(takers, size), *_equal_steps(count - takers * size, takers, largest)]
+    return [(min(ranks, count), 1), *_equal_steps(count - min(ranks, count), ranks, largest)]
+
+
+def strided(samples: Sequence[Any], ranks: int, batch_size: int, drop_last: bool = False) -> list[Batches]:
+    """Lay samples out as stock DDP does. Where it would pad, the samples left over make one more step.
+
+    >>> strided("abcdefg", 2, 2)
+    [['ac', 'e', 'g'], ['bd', 'f']]
+    """
+    step = ranks * batch_size
+    # Stock fills a last batch that lacks fewer samples than there are ranks. If it is the only one, it must stay.
+    drops = drop_last and not step - ranks < len(samples) < step
+    even = len(samples) - len(samples) % (step if drops else ranks)
+    shares: list[Batches] = []
+    for rank, batches in enumerate(as_stock(samples[:even], ranks, batch_size)):
+        left_over = samples[even + rank : even + rank + 1]
+        shares.append([*batches, left_over] if len(left_over) and not drops else batches)
+    return shares
+
+
+def with_even_end(shares: Sequence[Batches]) -> list[Batches]:
+    """If the ranks' batches are of equal sizes up to the last step, share that step out equally too.
+
+    >>> with_even_end([["ab", "ef"], ["cd", "g"]])
+    [['ab', ['e'], ['g']], ['cd', ['f']]]
+    """
+    last = max(map(len, shares)) - 1
+    sizes = [[len(batch) for batch in share[:last]] for share in shares]
+    ends = [share[last] for share in shares if len(share) > last >= 0]
+    if (
+        any(each != sizes[0] for each in sizes)
+        or not ends
+        or (len(ends) == len(shares) and len(set(map(len, ends))) == 1)
+    ):
+        return list(shares)
+    samples = list(itertools.chain.from_iterable(ends))
+    return [
+        [*share[:last], *end] for share, end in zip(shares, strided(samples, len(shares), len(samples)), strict=True)
+    ]
+
+
+def without_padding(shares: Sequence[Batches]) -> list[Batches]:
+    """Take out of the last step the samples that an earlier step or rank has.
+
+    >>> without_padding([["a", "c"], ["b", "a"]])
+    [['a', ['c']], ['b']]
+    """
+    last = max(map(len, shares)) - 1
+    seen = {sample for share in shares for batch in share[:last] for sample in batch}
+    result: list[Batches] = []
+    for share in shares:
+        new = [sample for batch in share[last:] for sample in dict.fromkeys(batch) if sample not in seen]
+        seen.update(new)
+        result.append([*share[:last], new] if new else share[:last])
+    return result
+
+
+def parts_of(batches: Sequence[Sequence[Any] | None], ranks: int) -> list[list[Sequence[Any] | None]]:
+    """Split one step's batches, one for each loader. Only ranks that can have a sample of each get a part.
+
+    >>> parts_of(["abcde"], 3), parts_of(["ab", "cde"], 3)
+    ([['ab'], ['cd'], ['e']], [['a', 'cd'], ['b', 'e']])
+    """
+    count = min(ranks, *(len(batch) for batch in batches if batch is not None))
+    runs = [[None] * count if batch is None else even_runs(batch, count) for batch in batches] if count else []
+    return [list(part) for part in zip(*runs, strict=True)]

@@ -1,0 +1,69 @@
+"""What the loop iterates over in the place of the loaders that the user sees."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from lightning_distplug.data.fingerprint import Fingerprint
+from lightning_distplug.evaluation.assignment import Assignment
+
+
+class Pass:
+    """One loader's batches for this rank.
+
+    Args:
+        on_start: Called before the loader is started.
+        steps_gather: Asks the other ranks whether the last step must be cut into equal batches.
+    """
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        index: int,
+        loader: Any,
+        on_start: Callable[[int], None],
+        steps_gather: Callable[[int], bool],
+    ) -> None:
+        self._assignment, self._index, self._part = assignment, index, assignment.parts[index]
+        self._on_start, self._steps_gather = on_start, steps_gather
+        self.is_planned = self._part.shard is not None
+        self.loader = loader if self._part.shard is None else self._part.shard.loader(loader)
+        self.fingerprint: Fingerprint | None = None
+
+    def __len__(self) -> int:
+        steps = self._assignment.steps_of(self._part) if self.is_planned else len(self.loader)
+        if steps is None:
+            raise TypeError("The sampler has no length.")
+        return steps
+
+    def __iter__(self) -> Iterator[Any]:
+        self._on_start(self._index)
+        batches = self._planned(iter(self.loader)) if self.is_planned else iter(self.loader)
+        return batches if self.fingerprint is None else map(self._seen, batches)
+
+    def _seen(self, batch: Any) -> Any:
+        assert self.fingerprint is not None
+        self.fingerprint.add(batch)
+        return batch
+
+    def _planned(self, batches: Iterator[Any]) -> Iterator[Any]:
+        part, shard = self._part, self._part.shard
+        assert shard is not None
+        for steps, batch in enumerate(batches, 1):
+            if not shard.was_iterated:
+                raise ValueError(
+                    f"{type(self.loader).__name__} does not draw from its `batch_sampler` when it is iterated, so "
+                    "every rank would see all data. Use a plain DataLoader, or `DistPlugStrategy(exact_eval=False)`."
+                )
+            yield batch
+            if part.equal_end is not None and steps == len(self) - 1 and self._steps_gather(self._index):
+                break
+        else:
+            return
+        # Workers have loaded the last batch as it was first cut, so the loader starts again.
+        self._assignment.end_evenly(self._index)
+        if part.equal_end:
+            with torch.random.fork_rng(devices=[]):
+                batches = iter(self.loader)
+            yield from batches

@@ -1,0 +1,126 @@
+"""What the DDP strategy adds to the mixin: device strings, optimisations and its registered names."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
+
+from lightning_distplug.compat.connector import devices_given_to_trainer
+from lightning_distplug.component import Component, Groups
+from lightning_distplug.devices.errors import DeviceError, quote
+from lightning_distplug.devices.grammar import DevicesInput, parse_devices
+from lightning_distplug.optimizations import Optimization, Plan
+from lightning_distplug.optimizations.component import Optimizations, Planner
+from lightning_distplug.strategy.mixin import DistPlugMixin, forwarded
+from lightning_distplug.strategy.options import refuse_unknown
+from lightning_distplug.strategy.placement import early_devices, place
+
+if TYPE_CHECKING:
+    _DDPStrategy = DDPStrategy
+else:
+    _DDPStrategy = object  # each namespace's `DistPlugStrategy` supplies its own
+
+_START_METHODS = {
+    "distplug": "popen",
+    "distplug_spawn": "spawn",
+    "distplug_fork": "fork",
+    "distplug_notebook": "fork",
+}
+
+
+class DDPMixin(DistPlugMixin, _DDPStrategy):
+    """Lightning's DDP with exact evaluation, optimisations that are checked to work together, and device strings.
+
+    It is registered as `distplug`, `distplug_spawn`, `distplug_fork` and `distplug_notebook`, each also with the
+    ending `_find_unused_parameters_true`.
+
+    Args:
+        devices: The devices to run on, such as `cuda:0-3`, `4xcpu` or `node-a/cuda:0-3,node-b/cuda:4-7`. If left out,
+            the Trainer's `devices` decides. If both are given, they must agree.
+        exact_eval: Whether validate, test and predict see each sample exactly once, as on one device. If false, the
+            samples are padded with repeats to fill every rank, as under stock DDP.
+        optimizations: The techniques to apply, in any order, each as a name or as an option object from
+            `lightning_distplug.optimizations`. The names are recompute, compile, fp16_allreduce, bf16_allreduce,
+            powersgd, dgc, localsgd, lars, lamb and sharding.
+        on_conflict: What to do with optimisations that cannot work together. `error` refuses them, and `drop` keeps
+            the largest set that can, with the reasons in `plan.dropped`.
+        eval_batches: `auto` gives each rank stock DDP's batches, less the padding. `whole` gives it a run of one
+            device's batches. `global` gives the ranks in every step equal sizes.
+        uneven_train: Whether ranks may run out of training batches, or skip one, at different times.
+        exact_train: Whether the training loader's batch is the global batch, so that any rank count gives one
+            device's weights.
+        exact_predict: Whether `trainer.predict` returns one device's list on every rank, with its `batch_idx`.
+        shard_streams: Whether to shard evaluation streams that do not shard themselves.
+        stall_after: The seconds without progress before a report says which rank holds the job up, or `None` for
+            no reports.
+        **kwargs: All that `DDPStrategy` takes, such as `find_unused_parameters`, `start_method` and `timeout`.
+    """
+
+    def __init__(
+        self,
+        devices: DevicesInput | None = None,
+        exact_eval: bool = True,
+        optimizations: str | Sequence[str | Optimization] = (),
+        on_conflict: str = "error",
+        eval_batches: str = "auto",
+        uneven_train: bool = True,
+        exact_train: bool = False,
+        exact_predict: bool = False,
+        shard_streams: bool = False,
+        stall_after: float | None = 120,
+        **kwargs: Any,
+    ) -> None:
+        refuse_unknown(list(kwargs), DDPMixin)
+        super().__init__(**kwargs)
+        self._take_options(
+            exact_eval=exact_eval,
+            eval_batches=eval_batches,
+            uneven_train=uneven_train,
+            exact_train=exact_train,
+            exact_predict=exact_predict,
+            shard_streams=shard_streams,
+            stall_after=stall_after,
+        )
+        self._planner = Planner(optimizations, on_conflict, self)
+        spec = None if devices is None else parse_devices(devices)
+        self._device_spec = None if spec is None or spec.devices == "auto" else spec
+        if self._device_spec is not None:
+            if self.parallel_devices:
+                raise DeviceError(f"devices={quote(devices)} and `parallel_devices` are both given. Keep one.")
+            self.parallel_devices = early_devices(self._device_spec, self.accelerator)
+
+    @property
+    def plan(self) -> Plan:
+        """The compiled plan. It takes in the Trainer's flags when a fit starts."""
+        return self._planner.plan
+
+    def _components_for(self, trainer: Trainer, groups: Groups) -> list[Component]:
+        components = super()._components_for(trainer, groups)
+        if trainer.state.fn == "fit":
+            return [*components, Optimizations(trainer, groups, self._planner)]
+        # The last fit's optimisations still have a part in a checkpoint.
+        return components + [each for each in self.components if isinstance(each, Optimizations)]
+
+    configure_ddp = forwarded("configure_ddp")
+    block_backward_sync = forwarded("block_backward_sync")
+
+    def set_world_ranks(self) -> None:
+        # A Trainer calls this once it has handed over its choices, and before it builds the launcher from them.
+        trainer_devices = devices_given_to_trainer()
+        if trainer_devices is not None:
+            place(self, self._device_spec, trainer_devices)
+        super().set_world_ranks()
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        for name, start_method in _START_METHODS.items():
+            for ending, options in (("", {}), ("_find_unused_parameters_true", {"find_unused_parameters": True})):
+                strategy_registry.register(
+                    name + ending,
+                    cls,
+                    description=f"DistPlugStrategy with start_method={start_method!r}{ending.replace('_', ', ', 1)}",
+                    override=True,  # so that this module can be reloaded
+                    start_method=start_method,
+                    **options,
+                )

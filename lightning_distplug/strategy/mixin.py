@@ -1,0 +1,131 @@
+"""What any parallel strategy needs for our evaluation, training and stall report. It calls the components in order."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
+
+from lightning_distplug.collectives.tracing import untraced
+from lightning_distplug.compat.namespaces import import_advice
+from lightning_distplug.compat.run_end import until_run_ends
+from lightning_distplug.compat.trainer_state import group_of
+from lightning_distplug.component import Component, Groups
+from lightning_distplug.evaluation.component import Evaluation
+from lightning_distplug.evaluation.run import Options
+from lightning_distplug.lockstep.failures import Failures
+from lightning_distplug.lockstep.signals import Signals
+from lightning_distplug.stalls.component import StallReport
+from lightning_distplug.strategy.options import read_choice, read_flag, read_seconds
+from lightning_distplug.training.component import Training
+
+if TYPE_CHECKING:
+    _Strategy = ParallelStrategy
+else:
+    _Strategy = object  # each strategy supplies one of Lightning's, from either namespace
+
+
+def forwarded(name: str) -> Any:
+    """Return a method that goes through each component that defines `name`, and then to Lightning's own."""
+
+    @functools.wraps(getattr(DDPStrategy, name))
+    def method(strategy: "DistPlugMixin", *args: Any, **kwargs: Any) -> Any:
+        proceed: Callable[..., Any] = getattr(super(DistPlugMixin, strategy), name)
+        for component in reversed(strategy.components):
+            if (own := getattr(component, name, None)) is not None:
+                proceed = functools.partial(own, proceed)
+        return proceed(*args, **kwargs)
+
+    return method
+
+
+class DistPlugMixin(_Strategy):
+    """It stands before one of Lightning's strategies, whose `__init__` calls `_take_options`."""
+
+    def _take_options(
+        self,
+        *,
+        exact_eval: bool,
+        eval_batches: str,
+        uneven_train: bool,
+        exact_train: bool,
+        exact_predict: bool,
+        shard_streams: bool,
+        stall_after: float | None,
+    ) -> None:
+        self.exact_eval = read_flag("exact_eval", exact_eval)
+        self.eval_batches = read_choice("eval_batches", eval_batches, ("auto", "whole", "global"))
+        self.uneven_train = read_flag("uneven_train", uneven_train)
+        self.exact_train = read_flag("exact_train", exact_train)
+        self.exact_predict = read_flag("exact_predict", exact_predict)
+        self.shard_streams = read_flag("shard_streams", shard_streams)
+        self.stall_after = read_seconds("stall_after", stall_after)
+        for name, default in {"eval_batches": "auto", "exact_predict": False, "shard_streams": False}.items():
+            if not exact_eval and getattr(self, name) != default:
+                raise ValueError(f"{name}={getattr(self, name)!r} needs exact evaluation. Leave out exact_eval=False.")
+        if exact_train and not uneven_train:
+            raise ValueError("exact_train=True gives ranks uneven batches. Leave out uneven_train=False.")
+        self.components: list[Component] = []
+        self._run = ExitStack()
+
+    def _groups_for(self, trainer: Trainer) -> Groups:
+        """Under plain data parallelism, every rank has samples of its own."""
+        return Groups(control=group_of(trainer), data=group_of(trainer))
+
+    def _components_for(self, trainer: Trainer, groups: Groups) -> list[Component]:
+        """Return a run's components. A call reaches them in this order, and they start in it."""
+        signals = Signals(trainer, groups)
+        components: list[Component] = [Failures(trainer, groups), signals]
+        if self.stall_after is not None:
+            components.append(StallReport(trainer, groups, self.stall_after))
+        if trainer.state.fn == "fit" and self.uneven_train:
+            components.append(Training(trainer, groups, signals, self.exact_train))
+        if self.exact_eval:
+            options = Options(self.eval_batches, self.exact_predict, self.shard_streams)
+            components.append(Evaluation(trainer, groups, signals, options))
+        return components
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        assert self.lightning_module is not None
+        trainer = self.lightning_module.trainer
+        self._run.close()
+        self._run = until_run_ends(trainer)
+        self.components = self._components_for(trainer, self._groups_for(trainer))
+        for component in self.components:
+            component.start(self._run)
+
+    def teardown(self) -> None:
+        self._run.close()
+        self._forwarded_teardown()
+
+    _forwarded_teardown = forwarded("teardown")
+    setup = forwarded("setup")
+    setup_optimizers = forwarded("setup_optimizers")
+    on_train_start = forwarded("on_train_start")
+    training_step = forwarded("training_step")
+    backward = forwarded("backward")
+    optimizer_step = forwarded("optimizer_step")
+    validation_step = forwarded("validation_step")
+    test_step = forwarded("test_step")
+    predict_step = forwarded("predict_step")
+    reduce = untraced(forwarded("reduce"))
+    reduce_boolean_decision = forwarded("reduce_boolean_decision")
+    broadcast = untraced(forwarded("broadcast"))
+    all_gather = untraced(forwarded("all_gather"))
+    barrier = untraced(forwarded("barrier"))
+    lightning_module_state_dict = forwarded("lightning_module_state_dict")
+    optimizer_state = forwarded("optimizer_state")
+    save_checkpoint = forwarded("save_checkpoint")
+    load_checkpoint = forwarded("load_checkpoint")
+    load_optimizer_state_dict = forwarded("load_optimizer_state_dict")
+    on_exception = forwarded("on_exception")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "components": [], "_run": ExitStack()}
+
+    def __repr__(self) -> str:
+        # The other namespace's Trainer refuses this object with nothing but its repr.
+        return f"<{type(self).__name__} {import_advice(self)}>"

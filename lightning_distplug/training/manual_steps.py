@@ -1,0 +1,66 @@
+"""Manual optimisation: the ranks agree at a step's first backward pass that DDP syncs. Making none is a skip."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+
+from lightning_distplug.collectives.agreement import CollectiveError, share
+from lightning_distplug.collectives.group import name_ranks
+from lightning_distplug.lockstep.stand_in import lend, spare
+from lightning_distplug.training.steps import END, Step, Steps
+from lightning_distplug.training.weights import share_of_step
+
+
+class ManualSteps(Steps):
+    _agreed = True
+    _backward_passes = 0
+    _share = 1.0
+    _batch: Any = None
+
+    def _run(self, step: Step, batch: Any) -> Any:
+        self._agreed, self._backward_passes, self._batch = False, 0, spare(batch)
+        self._share = share_of_step(self._weights(), self._rank)
+        try:
+            output, _ = self._attempt(step, batch)
+            if not self._agreed and self._meet(at_backward=False):
+                self.skipped = True
+                with self.stand_ins.step():
+                    self._attempt(step, self._batch)
+        finally:
+            self._agreed, self._batch, self._share = True, None, 1.0
+        if self._exact and isinstance(output, Mapping) and "num_items" in output:
+            rank_zero_warn(
+                "exact_train weighs ranks by their samples: `num_items` comes too late for manual optimisation. Scale "
+                "the loss by this rank's share of the items yourself."
+            )
+        self._decisions.agree(END)
+        return output
+
+    def before_backward(self, loss: Tensor) -> Tensor:
+        if not self._agreed and getattr(self._trainer.strategy.model, "require_backward_grad_sync", False):
+            self._meet(at_backward=True)
+        self._backward_passes += 1
+        return self._scaled(loss, self._share)
+
+    def _meet(self, at_backward: bool) -> bool:
+        """Return whether this rank has left the step before a backward pass that others make."""
+        self._agreed, weights = True, self._weights()
+        own = at_backward, bool(self._backward_passes or self._calls.count)
+        arrived, has_begun = zip(*share(self._channel, "manual_backward", own), strict=True)
+        skippers = [rank for rank, theirs in enumerate(arrived) if not theirs]
+        if not any(arrived) and not self._backward_passes and len(set(weights)) > 1:
+            rank_zero_warn("A step on uneven data made no `self.manual_backward`. Only that weighs a rank's loss.")
+        if not skippers or not any(arrived):
+            return False
+        if late := [rank for rank in skippers if has_begun[rank]]:
+            raise CollectiveError(
+                f"training_step returned on {name_ranks(late)} before a `manual_backward` that the other ranks make, "
+                "but after a collective or an earlier backward pass. Return before those, or multiply the loss by 0."
+            )
+        lenders = [rank for rank, theirs in enumerate(arrived) if theirs]
+        self._batch = lend(self._channel, self._batch, lenders, skippers)
+        self._counted = [rank for rank in self._counted if rank in lenders]
+        self._share = share_of_step([weight * has for weight, has in zip(weights, arrived, strict=True)], self._rank)
+        return not at_backward
