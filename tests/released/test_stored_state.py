@@ -1,18 +1,24 @@
-"""Files that version 0.1.1 wrote. They must stay as they are."""
+"""Files that earlier releases wrote. They must stay as they are."""
 
+import itertools
+import shutil
 import sys
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 import yaml
 from lightning_utilities.core.imports import RequirementCache
 
+import lightning_distplug as dp
 from lightning_distplug.cli import main
 from tests.ranks import run_ranks
+from tests.released import program_0_2
 from tests.released.program import PLANS, fit
 
 RELEASE = Path(__file__).parent / "0.1.1"
+RELEASE_0_2 = RELEASE.with_name("0.2.1")
 
 
 @pytest.mark.parametrize("plan", PLANS)
@@ -20,6 +26,24 @@ def test_a_checkpoint_resumes_as_under_its_release(plan):
     expected = torch.load(RELEASE / "resumed_weights.pt")[plan]
     for weights in run_ranks(2, fit, plan, 2, resume=RELEASE / f"{plan}.ckpt"):
         torch.testing.assert_close(weights, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("kind", "ranks"), [("exact", 2), ("exact", 3), ("stateful", 2)])
+def test_a_checkpoint_from_mid_epoch_resumes_as_under_its_release(kind, ranks):
+    expected = torch.load(RELEASE_0_2 / "resumed_weights.pt")[kind]
+    for weights in run_ranks(ranks, program_0_2.fit, kind, resume=RELEASE_0_2 / f"{kind}.ckpt"):
+        torch.testing.assert_close(weights, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_output_folders_are_read_and_resumed(ranks, tmp_path):
+    ids, folder = range(program_0_2.SAMPLES), shutil.copytree(RELEASE_0_2 / "unfinished", tmp_path / "out")
+    missing = set(ids) - set(pq.read_table(folder)["index"].to_pylist())
+    assert 0 < len(missing) < len(ids)
+    assert sorted(itertools.chain(*run_ranks(ranks, program_0_2.predict, folder))) == sorted(missing)
+    for (outputs,) in map(dp.read_outputs, (folder, RELEASE_0_2 / "finished")):
+        assert outputs["square"].tolist() == [each**2 for each in ids]
+        assert outputs["name"] == [f"sample {each}" for each in ids]
 
 
 def leaves(tree, path=()):

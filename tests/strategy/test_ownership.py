@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from unittest import mock
 
 import lightning.pytorch as pl
 import pytest
@@ -43,6 +44,20 @@ def test_optimizer_state_loads_outside_a_fit():
     state["param_groups"][0]["lr"] = 0.5
     strategy.load_optimizer_state_dict({"optimizer_states": [state]})
     assert optimizer.param_groups[0]["lr"] == 0.5
+
+
+def test_a_default_fit_applies_at_most_ten_patches():
+    def applied(samples):
+        kinds, stock = set(), patches.Patch.wrap
+        with mock.patch.object(patches.Patch, "wrap", lambda patch, *args: kinds.add(patch) or stock(patch, *args)):
+            make_trainer(max_epochs=1).fit(Regressor(), loader(8), loader(samples))
+        return sorted(each.what for each in kinds)
+
+    for even, uneven in run_ranks(2, lambda: (applied(8), applied(7))):
+        assert [each for each in uneven if each not in even] == [
+            "the collective methods of `ProcessGroup`, and `P2POp.__init__`"
+        ]
+        assert len(uneven) <= 10, uneven
 
 
 @given(st.permutations(range(4)), st.booleans())
