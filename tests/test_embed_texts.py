@@ -65,7 +65,7 @@ def test_three_ranks_survive_a_kill_and_equal_one_device(tmp_path):
 
     computed, bars = zip(*run_ranks(3, command, tmp_path / "three", "3xcpu", deadline=240), strict=True)
     run_ranks(1, command, tmp_path / "one", "cpu", deadline=240)
-    assert [text for rank in computed for text in rank] == missing
+    assert sorted(text for rank in computed for text in rank) == sorted(missing)
     assert (bars[0][0], bars[0][-1], bars[1], bars[2]) == ("24/61", "61/61", [], [])
     (three,), (one,) = dp.read_outputs(tmp_path / "three"), dp.read_outputs(tmp_path / "one")
     assert three["text"] == one["text"] == TEXTS

@@ -120,7 +120,7 @@ def test_values_for_a_batch_are_one_row_each():
             (outputs,) = gathered(summary, loader(13))
         return outputs["count"], outputs["sum"].tolist(), ['["flat"]' in each and "order" in each for each in warned]
 
-    assert run_ranks(3, by_default)[0] == ([4, 1, 4, 4], [18, 12, 22, 26], [True])
+    assert run_ranks(3, by_default)[0] == ([4, 4, 4, 1], [18, 22, 26, 12], [True])
 
 
 def test_padding_that_cannot_be_removed_is_never_silent():

@@ -50,7 +50,7 @@ def test_forked_ranks(tmp_path, how, cause, place):
         ("raise gather 2", "the disk is on fire"),
         # Lightning looks at its children every five seconds, and may be the first to notice.
         ("kill shuffle 1", r"Rank 1 was ended by SIGKILL|\[rank: 1\] Child process .* code -9"),
-        ("kill step 0", "Connection closed by rank 0"),
+        ("kill step 0", "Connection (closed|reset) by peer"),
     ],
 )
 def test_subprocess_ranks(tmp_path, fault, cause):
