@@ -77,15 +77,16 @@ class Contrastive(Classifier):
 
 
 WORK = {
-    "classifier, whole layout": (Classifier, "auto"),
-    "classifier, global layout": (Classifier, "global"),
-    "contrastive loss, a gather in each step": (Contrastive, "global"),
+    "a classifier": (Classifier, "auto", 65),
+    "the same, on data that divides": (Classifier, "auto", 64),
+    'the same, uneven, with `"whole"`': (Classifier, "whole", 65),
+    "a contrastive loss, with a gather in each step": (Contrastive, "auto", 65),
 }
 
 
 def time_validation(device: torch.device, machine: Machine, work: str, rounds: int) -> dict[str, float]:
-    module, layout = WORK[work]
-    held_out = digits(6400 * dist.get_world_size() + 65, 64)
+    module, layout, in_last_step = WORK[work]
+    held_out = digits(6400 * dist.get_world_size() + in_last_step, 64)
     strategies = {"ours": dp.DistPlugStrategy(eval_batches=layout), "stock": "ddp", "stock again": "ddp"}
     trainers = {name: pl.Trainer(strategy=each, **machine.trainer_args(), **QUIET) for name, each in strategies.items()}
     runs = {name: partial(each.validate, module(), held_out, verbose=False) for name, each in trainers.items()}
@@ -96,7 +97,7 @@ def cost(machine: Machine, quick: bool) -> str:
     rows = []
     for work in WORK:
         for ranks in machine.rank_counts([2] if quick else [2, 4]):
-            rounds = 1 if quick else 200 // ranks
+            rounds = 1 if quick else 120 // ranks
             found = worst(machine.run(ranks, time_validation, machine, work, rounds))
             ratios = [f"{found[name]:.3f}x" for name in ("ours", "stock again")]
             rows.append([work, ranks, ms(found["stock"]), *ratios])

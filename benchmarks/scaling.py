@@ -34,8 +34,7 @@ def run(devices: str = "cpu", quick: bool = False) -> str:
     return "\n\n".join(
         [
             "Calculated, not measured: what the busiest rank sends / holds. The shuffle is counted as on a GPU, where "
-            "it sorts rows into one extra buffer before and after the all-to-all. Headers are in host memory, and "
-            "counted in full, as gloo sends them.",
+            "it sorts rows into one extra buffer before and after the all-to-all. Headers are in host memory.",
             table(["work, per rank", "method", *(f"{ranks} ranks" for ranks in RANK_COUNTS)], rows),
             "A gather cannot hold less than its result. In the uneven one, only our rank 0 sends that much, and the "
             "others a sixteenth of it; with padding, every rank does.",

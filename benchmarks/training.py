@@ -62,14 +62,19 @@ class Timed(pl.LightningModule):
 
 
 class Hooked(Timed):
-    """Our worst case: any hook after `training_step` costs a third message."""
-
     def on_train_batch_end(self, *_: Any) -> None:
         pass
 
 
+class HookedAtStart(Hooked):
+    """This hook can end the epoch, which costs a second message."""
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        pass
+
+
 class Syncing(Hooked):
-    """Stock makes a collective for each such value, and ours ride in the messages."""
+    """Stock makes a collective for each such value, and ours ride in the round."""
 
     def training_step(self, batch: Tensor) -> Tensor:
         loss = super().training_step(batch)
@@ -77,7 +82,7 @@ class Syncing(Hooked):
         return loss
 
 
-MODULES = {"plain": Timed, "a hook": Hooked, "a hook and `sync_dist`": Syncing}
+MODULES = {"plain": Timed, "an end hook": Hooked, "both hooks": HookedAtStart, "an end hook and `sync_dist`": Syncing}
 
 
 def fit(
@@ -109,9 +114,9 @@ def step_times(device: torch.device, machine: Machine, model: str, module: str, 
 
 
 def even_cost(machine: Machine, quick: bool) -> str:
-    rows, cases = [], [*(("small", module) for module in MODULES), ("medium", "plain")]
+    rows, cases = [], [*(("small", module) for module in MODULES), ("medium", "plain"), ("medium", "both hooks")]
     for ranks, (model, module) in itertools.product(machine.rank_counts([2]), cases):
-        found = worst(machine.run(ranks, step_times, machine, model, module, 1 if quick else 100))
+        found = worst(machine.run(ranks, step_times, machine, model, module, 1 if quick else 60))
         ratios = [f"{found[name]:.3f}x" for name in ("uneven", "exact", "stock again")]
         net = f"{model}, {SIDES[model]}x{SIDES[model]} images"
         rows.append([net, module, ranks, ms(found["stock"]), *ratios])
@@ -178,9 +183,9 @@ def uneven_cost(machine: Machine, quick: bool) -> str:
 
 def run(devices: str, quick: bool) -> str:
     machine = Machine(devices)
-    return f"""One training step on even data, with {BATCH} samples on each rank. What we add is fixed: two short
-messages between the hosts, and a third if a hook of yours runs after `training_step`. A ratio is the median over short
-epochs, each beside one of stock's. An epoch counts with its mean step.
+    return f"""One training step on even data, with {BATCH} samples on each rank. What we add is
+[fixed](training.md#what-a-step-costs). The hooks are the module's `on_train_batch_start` and `on_train_batch_end`.
+A ratio is the median over short epochs, each beside one of stock's. An epoch counts with its mean step.
 
 {even_cost(machine, quick)}
 
