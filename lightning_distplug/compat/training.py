@@ -42,6 +42,19 @@ def wrap_without_hook(strategy: DDPStrategy) -> DistributedDataParallel:
     return strategy._setup_model(strategy.model)
 
 
+def detach_from_parameters(ddp: DistributedDataParallel) -> None:
+    ddp._remove_autograd_hooks()
+
+
+def awaits_gradients(ddp: DistributedDataParallel) -> bool:
+    """Return whether the last backward pass has left DDP's all-reduce unfinished."""
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
 def skip_next_buffer_broadcast(ddp: Any) -> None:
     ddp.require_forward_param_sync = False
 

@@ -42,6 +42,7 @@ class Decisions(Protocol):
 
 class Steps(Protocol):
     skipped: bool  # the last step, on this rank
+    skipped_output: dict[str, Any]
     nothing_to_learn: bool  # from the last step, on all ranks
 
     def after_backward(self) -> None: ...
@@ -202,7 +203,7 @@ class _SkippingOptimization(_AutomaticOptimization):
     def run(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         outputs = super().run(*args, **kwargs)
         self.observer.steps.after_backward()
-        return {} if self.observer.steps.skipped else outputs
+        return self.observer.steps.skipped_output if self.observer.steps.skipped else outputs
 
     def _training_step(self, kwargs: Any) -> Any:
         result = super()._training_step(kwargs)

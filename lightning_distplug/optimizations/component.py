@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -22,6 +23,7 @@ from lightning_distplug.optimizations.flags import strategy_flags, trainer_flags
 from lightning_distplug.optimizations.hook import register_hook
 from lightning_distplug.optimizations.optimization import Inapplicable, Request, resolve
 from lightning_distplug.optimizations.plan import decide, warn_about
+from lightning_distplug.optimizations.synced_parameters import SyncedParameters
 
 
 class Planner:
@@ -54,9 +56,11 @@ class Optimizations(Component):
         self._planner = planner
         self._fit = Fit(trainer)
         self._checkpointer: Checkpointer | None = None
+        self._synced: SyncedParameters | None = None
 
     def start(self, run: ExitStack) -> None:
         run.callback(self._fit.close)
+        run.callback(setattr, self, "_synced", None)
 
     def setup(self, proceed: Callable[[Trainer], None], trainer: Trainer) -> None:
         if trainer.state.fn == "fit":
@@ -85,6 +89,35 @@ class Optimizations(Component):
         self._fit.exchange = Exchange(self.trainer, self._fit.ddp)
         self._apply("gradients")
         register_hook(self._fit, ddp_options(strategy))
+        if self._fit.exchange.world_size > 1:
+            self._synced = SyncedParameters(self._fit, self._wrap_anew)
+
+    def _wrap_anew(self) -> None:
+        strategy: Any = self.trainer.strategy
+        strategy.model = self._fit.ddp = wrap_without_hook(strategy)
+        self._fit.exchange.name_parameters()
+        register_hook(self._fit, ddp_options(strategy))
+
+    def on_train_batch_start(self, proceed: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._synced is not None:
+            self._synced.before_step()
+        proceed(*args, **kwargs)
+
+    def backward(self, proceed: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        loss = proceed(*args, **kwargs)
+        if self._synced is not None and self.trainer.training:
+            self._synced.after_backward()
+        return loss
+
+    def common_parameters(self) -> dict[str, Tensor]:
+        """Return those that must be equal on all ranks now."""
+        fit = self._fit
+        options = ddp_options(self.trainer.strategy)  # type: ignore[arg-type]
+        # torch's local SGD, whose module takes long to import.
+        averages = options.averaging_period or any(hasattr(each, "averager") for each in self.trainer.optimizers)
+        if averages or fit.exchange.world_size < self.trainer.world_size or (fit.reducer and fit.reducer.apart):
+            return {}
+        return {name: each for name, each in fit.module.named_parameters() if fit.exchange.syncs(name)}
 
     def setup_optimizers(self, proceed: Callable[[Trainer], None], trainer: Trainer) -> None:
         proceed(trainer)

@@ -30,10 +30,13 @@ class Exchange:
         self._ignored = set(ddp.parameters_to_ignore)
         self._syncs_buffers = ddp.broadcast_buffers
         self._device = trainer.strategy.root_device
-        self.names: dict[Tensor, str] = {
-            parameter: name for name, parameter in ddp.module.named_parameters() if self.syncs(name)
-        }
+        self.names: dict[Tensor, str] = {}
+        self.name_parameters()
         self.wire_dtype: torch.dtype | None = None
+
+    def name_parameters(self) -> None:
+        """Bring `names` up to date. The strategy calls this when parameters have been added."""
+        self.names = {each: name for name, each in self.trainer.lightning_module.named_parameters() if self.syncs(name)}
 
     def syncs(self, name: str) -> bool:
         """Tell whether a parameter or buffer is shared by the ranks, and not one that DDP was told to ignore."""

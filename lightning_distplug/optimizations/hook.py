@@ -37,7 +37,7 @@ def register_hook(fit: Fit, user: DDPOptions) -> None:
         if reducer is not None and reducer.active and (reducer.takes_sparse or not gradients.is_sparse):
             return _ready(gradients)
         if gradients.is_sparse:
-            return _ready(_sparse_mean(gradients, group))
+            return _ready(sparse_mean(gradients, group))
         if wire_dtype is not None:
             return _CASTS[wire_dtype][0](group, bucket)
         return default_hooks.allreduce_hook(group, bucket)
@@ -45,7 +45,7 @@ def register_hook(fit: Fit, user: DDPOptions) -> None:
     fit.ddp.register_comm_hook(user.comm_state, exchange)
 
 
-def _sparse_mean(gradient: Tensor, group: dist.ProcessGroup) -> Tensor:
+def sparse_mean(gradient: Tensor, group: dist.ProcessGroup) -> Tensor:
     """NCCL has no sparse all-reduce, so the entries are gathered."""
     channel, own = Channel(group), gradient.coalesce()
     indices, values = gather_over(channel, (own.indices().T, own.values() / channel.size), call="sparse gradients")

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor
 
 from lightning_distplug.compat.connector import devices_given_to_trainer
 from lightning_distplug.component import Component, Groups
@@ -102,7 +103,11 @@ class DDPMixin(DistPlugMixin, _DDPStrategy):
         # The last fit's optimisations still have a part in a checkpoint.
         return components + [each for each in self.components if isinstance(each, Optimizations)]
 
+    def _common_parameters(self) -> dict[str, Tensor]:
+        return next(each for each in self.components if isinstance(each, Optimizations)).common_parameters()
+
     configure_ddp = forwarded("configure_ddp")
+    on_train_batch_start = forwarded("on_train_batch_start")
     block_backward_sync = forwarded("block_backward_sync")
 
     def set_world_ranks(self) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
+from torch import Tensor
 
 from lightning_distplug.collectives.tracing import untraced
 from lightning_distplug.compat.namespaces import import_advice
@@ -74,6 +75,10 @@ class DistPlugMixin(_Strategy):
         """Under plain data parallelism, every rank has samples of its own."""
         return Groups(control=group_of(trainer), data=group_of(trainer))
 
+    def _common_parameters(self) -> dict[str, Tensor]:
+        """Return those of a running fit that must be equal on all ranks."""
+        return {}
+
     def _components_for(self, trainer: Trainer, groups: Groups) -> list[Component]:
         """Return a run's components. A call reaches them in this order, and they start in it."""
         signals = Signals(trainer, groups)
@@ -81,7 +86,7 @@ class DistPlugMixin(_Strategy):
         if self.stall_after is not None:
             components.append(StallReport(trainer, groups, self.stall_after))
         if trainer.state.fn == "fit" and self.uneven_train:
-            components.append(Training(trainer, groups, signals, self.exact_train))
+            components.append(Training(trainer, groups, signals, self.exact_train, self._common_parameters))
         if self.exact_eval:
             options = Options(self.eval_batches, self.exact_predict, self.shard_streams)
             components.append(Evaluation(trainer, groups, signals, options))

@@ -16,7 +16,7 @@ from lightning_distplug.collectives.agreement import preparing, require_same, sh
 from lightning_distplug.compat.training_loops import is_accumulating
 from lightning_distplug.lockstep.stand_in import lend, spare
 from lightning_distplug.training.batch_norm import buffers_kept, rows_withheld
-from lightning_distplug.training.graph import blank_loss, may_communicate
+from lightning_distplug.training.graph import blank_loss, is_constant, may_communicate
 from lightning_distplug.training.steps import END, Step, Steps
 from lightning_distplug.training.weights import Accumulation, items_in, share_of_step
 
@@ -47,10 +47,14 @@ class AutomaticSteps(Steps):
         trainer: Any = self._trainer
         self.after_backward()
         output, batch = self._attempt(step, batch)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if self._channel.peers and isinstance(loss, Tensor) and is_constant(loss, trainer.optimizers):
+            extras = output if isinstance(output, Mapping) else {}
+            self.skipped_output, output = {**extras, "loss": loss.detach() / trainer.accumulate_grad_batches}, None
         self.skipped = output is None
         if output is not None:
             self._fewest_calls = min(self._fewest_calls, self._calls.count)
-            self._good_batch = batch if self._calls.count else None
+            self._good_batch = batch if self._calls.count or self._is_static else None
         elif self._channel.peers:
             output = self._catch_up(step)
 
@@ -66,13 +70,18 @@ class AutomaticSteps(Steps):
 
         if not self._present:
             # The gradients that earlier steps have accumulated still have to be averaged.
-            self.nothing_to_learn = self._accumulation.is_empty or is_accumulating(trainer)
+            self.nothing_to_learn = self._accumulation.is_empty or is_accumulating(trainer) or self._is_static
             if self.nothing_to_learn:
                 trainer.strategy.model.require_backward_grad_sync = False
             output = None
         elif outcomes and all(each.waits for each in outcomes) and _may_miss_calls(outcomes):
             output = self._with_graph_on_all_ranks(step, batch, output)
         return blank_loss(trainer.lightning_module, trainer.strategy.root_device) if output is None else output
+
+    @property
+    def _is_static(self) -> bool:
+        """Then DDP takes no graph but the usual one, and averages in every step."""
+        return getattr(self._trainer.strategy.model, "static_graph", False)
 
     def _outcomes(self) -> list[_Outcome]:
         outcomes = [_Outcome(*each) for each in self._decisions.notes()]
@@ -115,7 +124,7 @@ class AutomaticSteps(Steps):
         if math.isinf(expected):  # no step has got to its end yet
             layers = self._trainer.lightning_module.modules()
             expected = any(isinstance(each, torch.nn.SyncBatchNorm) and each.training for each in layers)
-        if made >= expected:
+        if made >= expected and not self._is_static:
             return None
         if not made and self._good_batch is not None:
             with self.stand_ins.step(), ExitStack() as stack:
@@ -124,6 +133,11 @@ class AutomaticSteps(Steps):
                 output, _ = self._attempt(step, spare(self._good_batch))
             if output is not None:
                 return output
+        if made >= expected:
+            raise RuntimeError(
+                f"training_step skipped a batch on rank {self._rank}, and `static_graph=True` needs the usual graph in "
+                "every step. Leave that option out, or multiply the loss by 0."
+            )
         raise RuntimeError(
             f"training_step returned None on rank {self._rank} without making collectives that the other ranks wait "
             f"in, and {'it is too late' if made else 'no earlier batch serves'} to make up for them. {_SKIP_ADVICE}"

@@ -23,6 +23,7 @@ from lightning_distplug.component import Component, Groups
 from lightning_distplug.lockstep.signals import Signals
 from lightning_distplug.training import checkpoint as checkpoints
 from lightning_distplug.training.exact import GlobalBatchFeed
+from lightning_distplug.training.graph import require_all_gradients
 from lightning_distplug.training.run import Lockstep
 from lightning_distplug.training.step_calls import uneven_all_gather
 
@@ -30,9 +31,16 @@ Proceed = Callable[..., Any]
 
 
 class Training(Component):
-    def __init__(self, trainer: pl.Trainer, groups: Groups, signals: Signals, exact: bool) -> None:
+    def __init__(
+        self,
+        trainer: pl.Trainer,
+        groups: Groups,
+        signals: Signals,
+        exact: bool,
+        common_parameters: Callable[[], dict[str, Tensor]],
+    ) -> None:
         super().__init__(trainer, groups)
-        self._signals = signals
+        self._signals, self._common_parameters = signals, common_parameters
         self._feed = GlobalBatchFeed(trainer, groups.data) if exact else None
         self._lockstep: Lockstep | None = None
         self._positions_at_signal: tuple[int, list[Any]] | None = None
@@ -45,7 +53,9 @@ class Training(Component):
             return
         results = enter(local_training_results(trainer))
         results.merges_every_step_value = self._feed is not None
-        lockstep = self._lockstep = Lockstep(trainer, Channel(self.group), self._signals, results, self._feed)
+        lockstep = self._lockstep = Lockstep(
+            trainer, Channel(self.group), self._signals, results, self._feed, self._common_parameters
+        )
         lockstep.before_signal = self._keep_positions
         enter(observing_fit(trainer, lockstep))
         if trainer.world_size > 1:
@@ -69,9 +79,11 @@ class Training(Component):
     def backward(self, proceed: Proceed, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self._lockstep is None or not self.trainer.training:
             return proceed(loss, *args, **kwargs)
-        loss = proceed(self._lockstep.steps.before_backward(loss), *args, **kwargs)
+        result = proceed(self._lockstep.steps.before_backward(loss), *args, **kwargs)
+        if self.trainer.lightning_module.automatic_optimization:
+            require_all_gradients(self.trainer.strategy.model, loss, self.trainer.global_rank)
         self._lockstep.steps.after_backward()
-        return loss
+        return result
 
     def all_gather(self, proceed: Proceed, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if self._lockstep is not None and self._lockstep.uneven_step:
@@ -80,6 +92,8 @@ class Training(Component):
 
     def save_checkpoint(self, proceed: Proceed, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         state: dict[str, Any] = {}
+        if self._lockstep is not None and self._lockstep.is_fitting and "state_dict" in checkpoint:
+            self._lockstep.require_one_model()
         if "optimizer_states" in checkpoint:
             if self._feed is not None and self._feed.splits:
                 state["order"] = dict(vars(self._feed.order))

@@ -1,12 +1,15 @@
-"""Backward passes that teach nothing, but make every collective of a real one."""
+"""What a loss's graph reaches, and backward passes that teach nothing but make every collective of a real one."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
+from torch.optim import Optimizer
+
+from lightning_distplug.compat.training import awaits_gradients
 
 
 def blank_loss(module: nn.Module, device: torch.device) -> Tensor:
@@ -40,6 +43,35 @@ def _no_rows(weight: Tensor) -> Tensor:
 def may_communicate(loss: Tensor) -> bool:
     """Return whether the backward pass has Python code in it, as those of SyncBatchNorm and of any gather have."""
     return any(isinstance(node, BackwardCFunction) for node in _nodes(loss))
+
+
+def is_constant(loss: Tensor, optimizers: Sequence[Optimizer]) -> bool:
+    """Return whether `loss` has a gradient, but none for anything that is trained."""
+    if not loss.requires_grad:
+        return False
+    leaves = {loss}
+    for node in _nodes(loss):
+        leaf = getattr(node, "variable", loss)
+        if isinstance(node, BackwardCFunction) or isinstance(leaf, nn.Parameter):  # the first may hide parameters
+            return False
+        leaves.add(leaf)
+    trained = (each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"])
+    return leaves.isdisjoint(trained)
+
+
+def require_all_gradients(ddp: Any, loss: Tensor, rank: int) -> None:
+    """Other ranks would wait for ever in an all-reduce that this one has not started."""
+    if not awaits_gradients(ddp):
+        return
+    reached = {getattr(node, "variable", None) for node in _nodes(loss)}
+    shared = {name: each for name, each in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore}
+    unused = [name for name, each in shared.items() if each.requires_grad and each not in reached]
+    unused = [name for name in unused if shared[name].grad is None] or unused
+    raise RuntimeError(
+        f"On rank {rank}, the loss does not depend on {', '.join(unused[:5]) or 'a parameter that the step froze'}"
+        f"{f' and {len(unused) - 5} more' * (len(unused) > 5)}, so DDP cannot average the gradients. "
+        'Set strategy="distplug_find_unused_parameters_true", or `DistPlugStrategy(find_unused_parameters=True)`.'
+    )
 
 
 def drop_nans(loss: Tensor) -> None:

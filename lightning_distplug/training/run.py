@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from lightning_distplug.collectives.agreement import require_same, share
@@ -32,6 +32,7 @@ from lightning_distplug.training.exact import GlobalBatchFeed, warn_about_layers
 from lightning_distplug.training.feed import MORE_BATCHES, NO_BATCH, SOME_BATCH, Feed, Offer, Shares
 from lightning_distplug.training.logged_values import LoggedValues
 from lightning_distplug.training.manual_steps import ManualSteps
+from lightning_distplug.training.replicas import require_one_model
 from lightning_distplug.training.steps import Steps
 
 # A rank with other values would leave a loop, or enter one, alone.
@@ -53,11 +54,6 @@ class _Fetcher:
         return getattr(self._own, name)
 
 
-def _learning_rates(trainer: pl.Trainer) -> list[float]:
-    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-    return [float(group["lr"]) for group in groups if isinstance(group.get("lr"), float | Tensor)]
-
-
 class Lockstep:
     """Observes the loops of a fit."""
 
@@ -68,9 +64,12 @@ class Lockstep:
         signals: Signals,
         results: LocalResults,
         exact: GlobalBatchFeed | None,
+        common_parameters: Callable[[], dict[str, Tensor]],
     ) -> None:
         self._trainer, self._channel, self._signals, self._results = trainer, channel, signals, results
-        self._exact, self._feed = exact, Feed(channel)
+        self._exact, self._feed, self._common_parameters = exact, Feed(channel), common_parameters
+        self.is_fitting = False
+        self._steps_run = 0
         self.decisions = Decisions(trainer, channel, signals, results)
         self.values = LoggedValues(trainer, channel, results)
         options = trainer, channel, exact is not None, self.decisions
@@ -111,6 +110,8 @@ class Lockstep:
         self._sees_raw_calls = False
         with self._signals.deferred(), self._in_fit, self._in_epoch:
             self._require_same_settings()
+            self.is_fitting = True
+            self._in_fit.callback(setattr, self, "is_fitting", False)
             yield
             self.decisions.agree("the end of training")
             self._act_on_signals()
@@ -121,6 +122,10 @@ class Lockstep:
         for name in _SETTINGS:
             values = {rank: str(theirs[name]) for rank, theirs in enumerate(settings)}
             require_same(f"The Trainer's {name}", values, "Give every rank the same settings and checkpoint.")
+
+    def require_one_model(self) -> None:
+        if self._channel.peers and not self._trainer.interrupted:
+            require_one_model(self._channel, self._common_parameters(), self._trainer.global_step)
 
     def prepare_loaders(self, loaders: list[Any], combination: str) -> list[Any] | None:
         return None if self._exact is None else self._exact.prepare_loaders(loaders, combination)
@@ -225,6 +230,7 @@ class Lockstep:
             self.values.merge()
         elif name == "on_validation_model_eval":  # validation acts on signals too
             self.before_signal()
+            self.require_one_model()
         return response
 
     def _all_leave(self, leaves: bool) -> bool:
@@ -256,6 +262,9 @@ class Lockstep:
         )
 
     def after_step(self, validated: bool) -> None:
+        self._steps_run += 1
+        if str(self._steps_run).rstrip("0") == "1":  # after 1, 10, 100 and so on
+            self.require_one_model()
         if validated:
             self.decisions.agree("the end of validation")
         # A checkpoint that is saved here resumes with the next batch, and lacks no gradients.
@@ -268,20 +277,15 @@ class Lockstep:
         self._feed.end_step()
         if trainer.fit_loop.epoch_loop.batch_progress.is_last_batch:
             self.loader_position = None
-        rates = _learning_rates(trainer)
-        own = self._stand_ins, self._skips, rates
-        stand_ins, skips, all_rates = zip(*self.decisions.agree("the end of an epoch", own), strict=True)
+        own = self._stand_ins, self._skips
+        stand_ins, skips = zip(*self.decisions.agree("the end of an epoch", own), strict=True)
         if any(stand_ins) or any(skips):
             forget_results(trainer.lightning_module)  # a rank with a cached result would miss a metric's sync
             rank_zero_info(
                 f"Epoch {trainer.current_epoch} was uneven. By rank, stand-in steps: {list(stand_ins)}; "
                 f"skipped steps: {list(skips)}."
             )
-        if any(theirs != rates for theirs in all_rates):
-            rank_zero_warn(
-                "The ranks have different learning rates, so their weights drift apart. If a schedule comes from a "
-                "loader's length, use `trainer.estimated_stepping_batches`, which is the same on all ranks."
-            )
+        self.require_one_model()
         self.values.end_steps(self.steps.made_calls)
 
     def after_epoch(self) -> None:

@@ -29,10 +29,12 @@ class Steps:
         forecast: This rank's for the next step.
         forecasts: Each rank's, if the step's round has shown that the next one may go by them.
         skipped: Whether the last step was, on this rank.
+        skipped_output: What the hooks get of such a step.
         nothing_to_learn: From the last step, on any rank.
     """
 
     stand_ins: StandIns
+    skipped_output: dict[str, Any]
 
     def __init__(self, trainer: pl.Trainer, channel: Channel, exact: bool, decisions: Decisions) -> None:
         self._trainer, self._channel, self._exact, self._decisions = trainer, channel, exact, decisions
@@ -53,6 +55,7 @@ class Steps:
 
     def __call__(self, training_step: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
         self.skipped = self.nothing_to_learn = False
+        self.skipped_output = {}
         self._counted = self.shares.real_ranks
         return self._run(lambda each: training_step(each, *args, **kwargs), batch)
 

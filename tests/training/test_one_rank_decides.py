@@ -3,7 +3,6 @@
 import os
 import signal
 import time
-import warnings
 
 import pytest
 import torch
@@ -116,11 +115,10 @@ def test_differences_that_cannot_work_are_named():
             make_trainer(max_steps=3 + dist.get_rank()).fit(Model(), DataLoader(ROWS, 4))
         with pytest.raises(ValueError, match="`dataloader_iter` cannot stand in"):
             make_trainer(**OWN_DATA).fit(OwnFetching(), own_loader([4, 8]))
-        with warnings.catch_warnings(record=True) as caught:
+        with pytest.raises(ValueError, match="the ranks train different models"):
             make_trainer(**OWN_DATA).fit(OwnRate(), own_loader([4, 4]))
-        return any("different learning rates" in str(each.message) for each in caught)
 
-    assert run_ranks(2, check) == [True, False]
+    run_ranks(2, check)
 
 
 @pytest.mark.parametrize("base", [Model, Manual])

@@ -58,10 +58,13 @@ class _Averager(Reducer):
     def __init__(self, options: LocalSGD, exchange: Exchange) -> None:
         super().__init__(options.name, exchange, options.start_step)
         self.period = options.period
-        # Frozen parameters count too: a momentum encoder follows its own rank's weights.
-        self.weights = [each for each in exchange.names if _has_a_mean(each)]
         self.anchors: list[Tensor] = []  # with a cast: the weights at the last average
         self.periods_before_batch = 0
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """Frozen parameters count too: a momentum encoder follows its own rank's weights."""
+        return [each for each in self.exchange.names if _has_a_mean(each)]
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self.periods_before_batch = self._periods()
