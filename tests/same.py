@@ -24,6 +24,8 @@ def assert_same(actual, expected, path="data"):
         assert len(actual) == len(expected), f"{path}: {actual!r} is not {expected!r}"
         for index, pair in enumerate(zip(actual, expected, strict=True)):
             assert_same(*pair, f"{path}[{index}]")
+    elif isinstance(expected, np.generic):
+        assert_same(np.asarray(actual), np.asarray(expected), path)
     elif dataclasses.is_dataclass(expected):
         assert_same(vars(actual), vars(expected), path)
     else:

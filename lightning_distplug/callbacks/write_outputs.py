@@ -15,6 +15,7 @@ from lightning_distplug.compat.namespaces import is_ours, require_namespace_of
 from lightning_distplug.compat.prediction import forget_seen_indices, keeps_predictions, seen_index_keeper
 from lightning_distplug.compat.run_end import until_run_ends
 from lightning_distplug.compat.trainer_state import group_of, run_store
+from lightning_distplug.data.digests import weights_digest
 from lightning_distplug.lockstep.stand_in import is_stand_in
 from lightning_distplug.outputs.progress_bar import JobProgress
 from lightning_distplug.outputs.reader import readers_of, recording
@@ -124,7 +125,7 @@ class WriteOutputs(pl.Callback):
         limits = trainer.num_predict_batches if trainer.predicting else [math.inf] * len(readers)
         rank, ranks = trainer.global_rank, trainer.world_size
         sources = [Source(reader, rank, ranks, limit) for reader, limit in zip(readers, limits, strict=True)]
-        total = run.start(sources, self.rows_per_file)
+        total = run.start(sources, self.rows_per_file, None if rank else weights_digest(pl_module))
         self._index_keepers = [seen_index_keeper(trainer, reader.loader) for reader in readers]
         if trainer.predicting:
             store = run_store(trainer, "progress") if ranks > 1 else None

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.data import Dataset
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from lightning_distplug.adapters.datasets import is_table, stored_rows
 
@@ -25,6 +26,23 @@ def digest(data: Any) -> str | None:
 def dataset_digest(dataset: Any) -> str | None:
     """Digest what a dataset stores for each sample. Loading one could open files, which forked workers would share."""
     return digest(list(_columns(dataset, 4)))
+
+
+def weights_digest(module: nn.Module) -> str | None:
+    """Digest some elements of each parameter and buffer. `state_dict` may be a collective."""
+    tensors = [each.data for each in itertools.chain(module.parameters(), module.buffers()) if not is_lazy(each)]
+    plain = (each for each in tensors if type(each) is Tensor and not each.is_quantized)
+    return digest("".join(filter(None, map(digest, plain))))
+
+
+def split_digest(dataset: Any, depth: int = 4) -> str | None:
+    """Digest the indices of the `Subset`s in a dataset, as `random_split` makes them."""
+    if not (depth and isinstance(dataset, Dataset)):
+        return None
+    parts = [digest(dataset.indices)] if isinstance(dataset, Subset) else []
+    inner = dataset.datasets if isinstance(dataset, ConcatDataset) else getattr(dataset, "__dict__", {}).values()
+    parts += [split_digest(each, depth - 1) for each in inner]
+    return " ".join(filter(None, parts)) or None
 
 
 def _columns(dataset: Any, depth: int) -> Iterator[Any]:

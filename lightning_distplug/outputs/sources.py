@@ -32,6 +32,7 @@ class Facts(NamedTuple):
     spans_ranks: bool
     stream_order: list[int | None] | None  # what a stream's order depends on
     planned: int | None  # samples that this rank accounts for
+    data: str | None  # a digest of what its dataset stores
     replica: Hashable  # the same on ranks whose samplers draw the same samples of one dataset
 
 
@@ -43,6 +44,7 @@ def describe(by_rank: Sequence[Facts]) -> dict[str, Any]:
         "own_ranks": len(by_rank) if is_own else 0,
         "stream_order": first.stream_order,
         "spans_ranks": first.spans_ranks,
+        "data": [facts.data for facts in by_rank] if is_own else first.data,
     }
 
 
@@ -82,13 +84,14 @@ class Source:
     def facts(self) -> Facts:
         is_stream = isinstance(self._recorder, StreamRecorder)
         order = [self.batch_size, getattr(self._loader, "num_workers", None)] if is_stream else None
-        return Facts(self._length, self._is_own, self._spans_ranks, order, self._planned(), self._replica())
+        data = None if is_stream or self._loader is None else dataset_digest(self._loader.dataset)
+        return Facts(self._length, self._is_own, self._spans_ranks, order, self._planned(), data, self._replica(data))
 
-    def _replica(self) -> Hashable:
+    def _replica(self, data: str | None) -> Hashable:
         if not (self._spans_ranks and self.reader.may_have_copies and self._length):
             return None
         rank = getattr(sampler_of(self._loader), "rank", None)
-        return None if rank is None else (rank, self._length, dataset_digest(self._loader.dataset))
+        return None if rank is None else (rank, self._length, data)
 
     @property
     def _shard(self) -> Shard | None:

@@ -2,17 +2,24 @@
 
 import os
 import random
+import re
 import resource
+import shutil
 import signal
 import threading
+import uuid
 from pathlib import Path
+from unittest import mock
 
+import fsspec
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, DistributedSampler
+from fsspec.implementations.memory import MemoryFileSystem
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import lightning_distplug as dp
+from lightning_distplug.outputs.parquet.folder import Folder
 from tests.outputs.support import (
     Counting,
     Steps,
@@ -59,7 +66,7 @@ def test_a_killed_job_resumes_on_other_rank_counts(tmp_path):
     assert all(computed)
     assert on_disk(folder) == [*range(101)]
     assert_same(dp.read_outputs(folder), [embedded(101)])
-    assert [path.name for path in folder.glob(".*")] == [".outputs.json"]
+    assert sorted(path.name for path in folder.glob(".*")) == [".claims", ".outputs.json"]
 
 
 LOADERS = {
@@ -146,6 +153,91 @@ def test_an_error_keeps_all_that_was_computed_and_other_data_is_refused(tmp_path
 
     assert run_ranks(2, check) == [[*range(8, 20, 2)], [*range(9, 20, 2)]]
     assert_same(dp.read_outputs(tmp_path), [embedded(20)])
+
+
+class Augmented(TensorDataset):
+    def __getitem__(self, index):
+        return (self.tensors[0][index] + torch.rand(()) / 2).long()
+
+
+def test_other_weights_or_data_are_refused_but_not_augmentation_or_another_batch_size(tmp_path):
+    def predict(weight=0.0, first=0, batch_size=4, **options):
+        model, data = Steps(embed), DataLoader(Augmented(torch.arange(first, first + 20)), batch_size)
+        model.weight.data.fill_(weight)
+        trainer_with([dp.WriteOutputs(tmp_path, resume=True)], **options).predict(model, data, return_predictions=False)
+
+    def check():
+        for change, what in [({"weight": 1e-3}, "weights"), ({"first": 1}, "data")]:
+            with pytest.raises(ValueError, match=f"was written with other {what}"):
+                predict(**change)
+            assert on_disk(tmp_path) == [*range(8)]
+        predict(batch_size=3)
+
+    predict(limit_predict_batches=2)
+    run_ranks(2, check)
+    assert_same(dp.read_outputs(tmp_path), [embedded(20)])
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_of_two_jobs_that_start_together_one_is_refused(tmp_path, resume):
+    def job(folder, batch_size, together):
+        stock = Folder.read_manifest
+
+        def at_once(self):
+            found = stock(self)
+            if together:
+                together.pop()
+                dist.barrier()
+            return found
+
+        writer = dp.WriteOutputs(folder, resume=resume, rows_per_file=batch_size)
+        with mock.patch.object(Folder, "read_manifest", at_once):
+            try:
+                run([writer], embed, numbers(40, batch_size), "auto", devices=1)
+            except ValueError as error:
+                return str(error)
+
+    def check():
+        return [job(tmp_path / str(each), 3 + dist.get_rank(), [True] * 2) for each in range(5)]
+
+    for number, errors in enumerate(zip(*run_ranks(2, check), strict=True)):
+        assert any(errors)
+        for error in filter(None, errors):
+            assert re.search("a later job has taken over|has outputs already", error), error
+        write(tmp_path / str(number), embed, numbers(40), resume=True)
+        assert on_disk(tmp_path / str(number)) == [*range(40)]
+
+
+def test_a_folder_that_has_samples_twice_is_neither_read_nor_resumed():
+    write("out", embed, numbers(8), rows_per_file=4)
+    first = min(Path("out").glob("*.parquet"))
+    shutil.copy(first, first.with_name("part-0000000000000000-0-1-0.parquet"))
+    with pytest.raises(ValueError, match="has 4 samples twice"):
+        write("out", embed, numbers(8), resume=True)
+    with pytest.raises(ValueError, match="unfinished"):
+        dp.read_outputs("out")
+
+
+class Bucket(MemoryFileSystem):
+    """An object store, under a role that may not create the bucket."""
+
+    protocol = "bucket"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("bucket://"))
+
+    def makedirs(self, path, exist_ok=False):
+        raise PermissionError("CreateBucket")
+
+
+@pytest.mark.parametrize("name", ["run[1]", "run*", "run?"])
+def test_a_url_is_no_pattern_and_needs_no_folders(name):
+    fsspec.register_implementation("bucket", Bucket, clobber=True)
+    url = f"bucket://{uuid.uuid4().hex}/{name}"
+    write(url, embed, numbers(9), trainer={"limit_predict_batches": 1})
+    assert write(url, embed, numbers(9), resume=True) == [*range(4, 9)]
+    assert_same(dp.read_outputs(url), [embedded(9)])
 
 
 def test_a_folder_with_other_parquet_files_is_left_alone():

@@ -40,6 +40,10 @@ def grid(ids):
     return (ids[:, None, None] + torch.arange(6).view(2, 3)) / 3
 
 
+def times(ids, unit="M8[ns]"):
+    return np.where(ids.numpy() % 4 < 2, np.array("NaT", unit), ids.numpy().astype(unit))
+
+
 def each(function):
     return lambda ids: [function(number) for number in ids.tolist()]
 
@@ -54,6 +58,12 @@ VALUES = {
         ids[:, None].expand(-1, 2),
         grid(ids).numpy()[:, ::-1],
     ),
+    "missing times": lambda ids: {
+        **{unit: times(ids, unit) for unit in ("M8[ns]", "M8[us]", "M8[D]", "m8[s]")},
+        "pairs": times(ids).repeat(2).reshape(-1, 2),
+        "listed": list(times(ids)),
+        "in records": [{"at": each} for each in times(ids)],
+    },
     "padded batches": lambda ids: ids[:, None].repeat(1, ids.max() // 4 + 1),
     "no columns": lambda ids: (torch.zeros(len(ids), 0), torch.zeros(len(ids), 2, 0, 5)),
     "ragged": each(lambda n: torch.full((n % 3, n % 2, 4), n)),

@@ -80,6 +80,8 @@ def encode(values: Sequence[Any], form: Form, path: str, empty: EmptyShapes) -> 
         flat = np.concatenate([_on_host(value, form).ravel() for value in present])
         shapes = np.array([tuple(value.shape) for value in present], np.int64)
         array = _nested(flat, shapes, form, path, empty)
+        if array.null_count:  # NaT, which as a null would be read as `None`
+            array = pa.array(flat.view(np.int64)).view(array.type)
     return array if len(present) == len(values) else spread(array, np.array([each is not None for each in values]))
 
 
@@ -152,6 +154,10 @@ def _in_lists(items: pa.Array, lengths: np.ndarray) -> pa.Array:
 
 def _hiding_sizes(shapes: np.ndarray) -> np.ndarray:
     return np.flatnonzero((shapes[:, :-1] == 0).any(1))
+
+
+def is_timestamp(form: Form) -> bool:
+    return form.kind in DENSE and form.detail[0] in _TIMESTAMPS
 
 
 def _is_complex(form: Form) -> bool:

@@ -2,6 +2,7 @@
 
     part-<first index>-<attempt>-<rank>-<number>.parquet    under dataloader_idx=<n>/ if there are several loaders
     .outputs.json    the manifest: what the loaders are and, once the run has finished, which files it has
+    .claims/         an empty file for the job that writes here; of several, the last by name has the folder
     .latest.json     in a folder of several runs, the subfolder of the last
 
 A file is written under a hidden name and then renamed. Parquet readers pass over hidden files.
@@ -18,6 +19,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa  # type: ignore[import-untyped]
 import pyarrow.parquet as pq  # type: ignore[import-untyped]
+from fsspec import AbstractFileSystem  # type: ignore[import-untyped]
 from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 from fsspec.implementations.local import LocalFileSystem  # type: ignore[import-untyped]
 
@@ -28,7 +30,7 @@ VERSION = 1
 MANIFEST, LATEST = ".outputs.json", ".latest.json"
 
 _FOOTER_KEY = "lightning_distplug"
-_DRAFT = ".draft-"
+_DRAFT, _CLAIMS = ".draft-", ".claims"
 _PART = re.compile(r"(?:dataloader_idx=(\d+)/)?part--?\d+-\d+-\d+-\d+\.parquet")
 
 
@@ -37,6 +39,15 @@ class Manifest:
     attempt: int = 0  # rises with each job that writes here
     loaders: list[dict[str, Any]] = field(default_factory=list)
     files: list[str] | None = None
+
+
+class Claim(NamedTuple):
+    attempt: int
+    job: str
+
+    @property
+    def path(self) -> str:
+        return f"{_CLAIMS}/{self.attempt}-{self.job}"
 
 
 class Footer(NamedTuple):
@@ -63,21 +74,50 @@ class Folder:
         """Return the names of all that a Parquet reader would take in, subfolders included."""
         return [name for name in self._names() if name.endswith(".parquet")]
 
-    def remove_drafts(self) -> None:
-        for name in self._names():
-            if name.rpartition("/")[2].startswith(_DRAFT):
-                self.remove(name)
-
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             self._fs.rm_file(self._at(name))
+
+    def claim(self) -> Claim:
+        """Take the folder over from every job that has claimed it before."""
+        manifest, earlier = self.read_manifest(), self._claims()
+        attempts = [each.attempt for each in (manifest, *earlier) if each is not None]
+        claim = Claim(max(attempts, default=-1) + 1, uuid.uuid4().hex)
+        self._make_folder(self._at(_CLAIMS))
+        self._fs.pipe_file(self._at(claim.path), b"")
+        drafts = [name for name in self._names() if name.rpartition("/")[2].startswith(_DRAFT)]
+        self._require(claim)  # so none of those is a later job's
+        for name in [*drafts, *(each.path for each in earlier)]:
+            self.remove(name)
+        return claim
+
+    @contextlib.contextmanager
+    def holding(self, claim: Claim) -> Iterator[None]:
+        """Publish a draft in here. A later job makes its claim, removes all drafts, and only then looks."""
+        self._require(claim)
+        try:
+            yield
+        except FileNotFoundError:
+            self._require(claim)
+            raise
+
+    def _require(self, claim: Claim) -> None:
+        """Ranks can outlive a killed rank 0, and two jobs can start together."""
+        if max(self._claims(), default=claim) > claim:
+            raise ValueError(f"a later job has taken over {self}, so this one stops.")
+
+    def _claims(self) -> list[Claim]:
+        self._fs.invalidate_cache()
+        names = (re.search(r"/(\d+)-([0-9a-f]{32})$", path) for path in self._fs.find(self._at(_CLAIMS)))
+        return [Claim(int(match[1]), match[2]) for match in names if match]
 
     def read_manifest(self) -> Manifest | None:
         content = self.read_json(MANIFEST)
         return None if content is None else Manifest(**content)
 
-    def write_manifest(self, manifest: Manifest) -> None:
-        self.write_json(MANIFEST, asdict(manifest))
+    def write_manifest(self, manifest: Manifest, claim: Claim) -> None:
+        with self.holding(claim):
+            self.write_json(MANIFEST, asdict(manifest))
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         self._fs.invalidate_cache()
@@ -97,13 +137,22 @@ class Folder:
             raise
 
     def draft(self) -> "Draft":
-        self._fs.makedirs(self._path, exist_ok=True)
+        self._make_folder(self._path)
         name = f"{_DRAFT}{uuid.uuid4().hex}"
         return Draft(name, self._fs.open(self._at(name), "wb"), isinstance(self._fs, LocalFileSystem))
 
     def publish(self, draft: "Draft", name: str) -> None:
-        self._fs.makedirs(self._at(name).rpartition("/")[0], exist_ok=True)
-        self._fs.mv(self._at(draft.name), self._at(name))
+        self._make_folder(self._at(name).rpartition("/")[0])
+        if type(self._fs).mv is AbstractFileSystem.mv:  # which would copy too, but take the paths for patterns
+            self._fs.cp_file(self._at(draft.name), self._at(name))
+            self.remove(draft.name)
+        else:
+            self._fs.mv(self._at(draft.name), self._at(name))
+
+    def _make_folder(self, path: str) -> None:
+        # An object store needs none, and would try to create the bucket. Elsewhere, the write that follows fails.
+        with contextlib.suppress(*() if isinstance(self._fs, LocalFileSystem) else (PermissionError,)):
+            self._fs.makedirs(path, exist_ok=True)
 
     def discard(self, draft: "Draft") -> None:
         with contextlib.suppress(OSError):

@@ -113,6 +113,8 @@ def array_form(value: Any, ndim: int, path: str) -> Form:
     if isinstance(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap):
         raise refusal(path, f"a {type(value).__name__}", "Return plain arrays of its parts.")
     dtype = value.dtype
+    if hasattr(dtype, "na_object"):
+        raise refusal(path, "an array of strings with a missing value of its own", "Return its `astype(object)`.")
     if dtype.kind in "OSUT":
         return Form("object array", (dtype.kind, ndim), children=(form_of(value.ravel().tolist(), f"{path}[*]"),))
     if dtype.kind == "V" or dtype.char in "gG":

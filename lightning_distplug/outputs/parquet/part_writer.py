@@ -10,7 +10,7 @@ import pyarrow as pa  # type: ignore[import-untyped]
 import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
 from lightning_distplug.outputs.parquet.arrays import EmptyShapes
-from lightning_distplug.outputs.parquet.folder import Folder, Footer
+from lightning_distplug.outputs.parquet.folder import Claim, Folder, Footer
 from lightning_distplug.outputs.parquet.forms import Form
 from lightning_distplug.outputs.parquet.tables import INDEX, Layout
 
@@ -35,16 +35,13 @@ class _Part:
             self._writer = pq.ParquetWriter(self._draft.file, self._schema, **options)
         self._writer.write_table(table)
 
-    def publish(self, name: str, footer: Footer, attempt: int) -> None:
+    def publish(self, name: str, footer: Footer, claim: Claim) -> None:
         assert self._writer is not None
         self._writer.add_key_value_metadata(footer.as_metadata())
         self._writer.close()
         self._draft.close()
-        # Ranks can outlive a killed rank 0. A later job raises the attempt, removes all drafts, and only then looks.
-        manifest = self._folder.read_manifest()
-        if manifest is not None and manifest.attempt > attempt:
-            raise ValueError(f"a later job has taken over {self._folder}, so this one stops.")
-        self._folder.publish(self._draft, name)
+        with self._folder.holding(claim):
+            self._folder.publish(self._draft, name)
 
     def discard(self) -> None:
         if self._writer is not None:
@@ -67,9 +64,9 @@ class PartWriter:
     _first: int
     _opened: float
 
-    def __init__(self, folder: Folder, prefix: str, attempt: int, rank: int, rows_per_file: int | None) -> None:
+    def __init__(self, folder: Folder, prefix: str, claim: Claim, rank: int, rows_per_file: int | None) -> None:
         self.files: dict[str, Form] = {}
-        self._folder, self._prefix, self._attempt, self._rank = folder, prefix, attempt, rank
+        self._folder, self._prefix, self._claim, self._rank = folder, prefix, claim, rank
         self._rows_per_file = rows_per_file
         self._thread = ThreadPoolExecutor(1, "distplug writer")
         self._writing: Future[None] | None = None
@@ -148,14 +145,14 @@ class PartWriter:
                 group.clear()
             if footer is not None:
                 # The first index leads, so that readers that go by name meet contiguous shards in order.
-                name = f"part-{first:016}-{self._attempt}-{self._rank}-{len(self.files)}.parquet"
+                name = f"part-{first:016}-{self._claim.attempt}-{self._rank}-{len(self.files)}.parquet"
                 self._publish(self._prefix + name, footer)
 
         self._writing = self._thread.submit(self._whole_or_absent, write)
 
     def _publish(self, name: str, footer: Footer) -> None:
         assert self._part is not None
-        self._part.publish(name, footer, self._attempt)
+        self._part.publish(name, footer, self._claim)
         self._part, self.files[name] = None, footer.form
 
     def _whole_or_absent(self, work: Callable[[], None]) -> None:

@@ -1,9 +1,8 @@
 """Find what a folder has already, and claim it for this job."""
 
-from collections import defaultdict
 from typing import NamedTuple
 
-from lightning_distplug.outputs.parquet.folder import Folder, Manifest, loader_of
+from lightning_distplug.outputs.parquet.folder import Claim, Folder, Manifest, loader_of
 from lightning_distplug.outputs.parquet.forms import Form
 from lightning_distplug.outputs.parquet.index_set import IndexSet
 from lightning_distplug.outputs.parquet.tables import INDEX
@@ -14,6 +13,7 @@ class Written(NamedTuple):
 
     samples: IndexSet
     files: dict[str, Form]
+    repeats: int = 0  # of one file's samples in another
 
 
 class Survey(NamedTuple):
@@ -42,30 +42,41 @@ def own_files(folder: Folder, manifest: Manifest | None) -> list[str]:
     return names
 
 
-def claim(folder: Folder, resume: bool, replace: bool) -> Survey:
-    """Stop earlier jobs from adding files, and return what they have written."""
-    if not (resume or replace):
-        refuse_outputs(folder)
-    earlier = folder.read_manifest()
-    own_files(folder, earlier)
-    manifest = (
-        Manifest(earlier.attempt + 1, earlier.loaders, None if replace else earlier.files) if earlier else Manifest()
-    )
-    folder.write_manifest(manifest)
-    folder.remove_drafts()
-    names = own_files(folder, manifest)
+def claim(folder: Folder, resume: bool, replace: bool) -> tuple[Claim, Survey]:
+    """Stop other jobs from adding files, and return what they have written."""
+
+    def look() -> tuple[Manifest, list[str]]:
+        if not (resume or replace):
+            refuse_outputs(folder)
+        names = own_files(folder, manifest := folder.read_manifest())
+        return manifest or Manifest(), names
+
+    look()  # a folder that is refused is left alone
+    own = folder.claim()
+    earlier, names = look()
+    manifest = Manifest(own.attempt, earlier.loaders, None if replace else earlier.files)
+    folder.write_manifest(manifest, own)
     while replace and names:
         folder.remove(names.pop())
-    return survey(folder, manifest if names else Manifest(manifest.attempt), names)
+    found = survey(folder, manifest if names else Manifest(own.attempt), names)
+    if repeats := sum(each.repeats for each in found.by_loader.values()):
+        raise ValueError(
+            f"{folder} has {repeats:,} samples twice, from two jobs or a sampler that repeats some, so it cannot be "
+            "resumed. Name another folder."
+        )
+    return own, found
 
 
 def survey(folder: Folder, manifest: Manifest, names: list[str]) -> Survey:
-    samples: dict[int, list[IndexSet]] = defaultdict(list)
-    files: dict[int, dict[str, Form]] = defaultdict(dict)
+    by_loader: dict[int, Written] = {}
     forms: dict[Form, Form] = {}  # one object for equal ones keeps the message to the other ranks short
     for name in names:
         loader = loader_of(name) or 0
         with folder.reading(name) as (file, footer):
-            samples[loader].append(IndexSet.of(file.read([INDEX], use_threads=False)[INDEX].to_numpy()))
-        files[loader][name] = forms.setdefault(footer.form, footer.form)
-    return Survey(manifest, {loader: Written(IndexSet.union(samples[loader]), files[loader]) for loader in files})
+            own = IndexSet.of(file.read([INDEX], use_threads=False)[INDEX].to_numpy())
+        before, files, repeats = by_loader.get(loader) or Written(IndexSet.of(), {})
+        files[name] = forms.setdefault(footer.form, footer.form)
+        # At once, since a file has every n-th sample, and only the ranks' files together make long runs.
+        samples = IndexSet.union([before, own])
+        by_loader[loader] = Written(samples, files, repeats + before.size + own.size - samples.size)
+    return Survey(manifest, by_loader)

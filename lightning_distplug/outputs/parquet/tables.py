@@ -85,7 +85,7 @@ def _leaf_form(leaf: Any, path: str) -> Form:
         leaf = np.asarray(leaf)
     if isinstance(leaf, (Tensor, np.ndarray)):
         form = array_form(leaf, max(leaf.ndim - 1, 0), path)
-        if leaf.ndim or form.kind in DENSE:
+        if leaf.ndim or (form.kind in DENSE and not arrays.is_timestamp(form)):
             return Form("stacked", children=(form,))
     return Form("per batch", children=(form_of([leaf], path),))
 
@@ -131,7 +131,9 @@ class Layout:
         """Yield each leaf's path, which of the rows have a value, and these values."""
         for name, path, kind, form in self._columns:
             column, present = batch.column(name), np.arange(len(batch))
-            if column.null_count and kind != "rows" and (kind == "per batch" or form.kind in DENSE):
+            # A null stands beside a batch's one value, except among the rows of an array of times, where it is NaT.
+            is_filled_up = kind == "stacked" and form.kind in DENSE and not arrays.is_timestamp(form)
+            if column.null_count and (kind == "per batch" or is_filled_up):
                 column, present = column.drop_null(), present[column.is_valid().to_numpy(zero_copy_only=False)]
             if len(present):
                 decode = arrays.decode_stacked if kind == "stacked" else arrays.decode

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ from lightning_distplug.collectives.agreement import CollectiveError, preparing,
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.copies import without_copies
 from lightning_distplug.collectives.group import Group
-from lightning_distplug.outputs.parquet.folder import LATEST, Folder, Manifest, loader_of, rank_of
+from lightning_distplug.outputs.parquet.folder import LATEST, MANIFEST, Claim, Folder, Manifest, loader_of, rank_of
 from lightning_distplug.outputs.parquet.forms import UNKNOWN, merged
 from lightning_distplug.outputs.parquet.loader_rows import LoaderRows
 from lightning_distplug.outputs.parquet.part_writer import PartWriter
@@ -28,6 +29,7 @@ _MUST_MATCH = {
     "length": "dataset's length",
     "stream_order": "batch size and worker count, which decide a stream's order,",
 }
+_HARMLESS = {"weights": "an unused layer that starts at random", "data": "files that have moved"}
 _Result = TypeVar("_Result")
 
 
@@ -59,7 +61,7 @@ class FolderRun:
         self._folder, self._group, self._rank = root / subfolder, group, rank
         self._loaders: list[LoaderRows] = []
 
-        def take_over() -> Survey:
+        def take_over() -> tuple[Claim, Survey]:
             if subfolder and root.read_manifest() is not None and root.parquet_files():
                 raise ValueError(f"{root} has the outputs of a WriteOutputs with other stages. Name another folder.")
             found = claim(self._folder, resume, replace)
@@ -69,28 +71,28 @@ class FolderRun:
                 root.remove(LATEST)
             return found
 
-        self.found = _on_first(group, rank, take_over)
+        self._claim, self.found = _on_first(group, rank, take_over)
         self._manifest = self.found.manifest
 
     @property
     def new_samples(self) -> int:
         return sum(loader.new for loader in self._loaders)
 
-    def start(self, sources: Sequence[Source], rows_per_file: int | None) -> int | None:
-        """Check that the folder is from these loaders. Return the whole job's samples, if they can be told."""
+    def start(self, sources: Sequence[Source], rows_per_file: int | None, weights: str | None) -> int | None:
+        """Check that the folder is from these loaders and weights. Return the job's samples, if they can be told."""
         by_loader = list(zip(*_on_all(self._group, lambda: [source.facts() for source in sources]), strict=False))
-        loaders, earlier = [describe(facts) for facts in by_loader], self._manifest
+        loaders, earlier = [{**describe(facts), "weights": weights} for facts in by_loader], self._manifest
 
         def note_loaders() -> None:
             if self.found.by_loader:
                 self._require_same_loaders(earlier.loaders, loaders)
-            self._folder.write_manifest(self._manifest)
+            self._write_manifest()
 
         self._manifest = Manifest(earlier.attempt, loaders, earlier.files)
         _on_first(self._group, self._rank, note_loaders)
         for index, source in enumerate(sources):
             prefix = f"dataloader_idx={index}/" if len(sources) > 1 else ""
-            writer = PartWriter(self._folder, prefix, earlier.attempt, self._rank, rows_per_file)
+            writer = PartWriter(self._folder, prefix, self._claim, self._rank, rows_per_file)
             self._loaders.append(LoaderRows(source, self.found.of(index), writer))
         planned = []
         for source, by_rank in zip(sources, by_loader, strict=True):
@@ -132,7 +134,7 @@ class FolderRun:
 
         files = sorted(name for names in _on_all(self._group, settle) for name in names)
         self._manifest.files = self._without_copies(files)
-        _on_first(self._group, self._rank, self._mark_finished)
+        _on_first(self._group, self._rank, self._write_manifest)
         return sum(new for reports in by_loader for *_, new in reports)
 
     def abandon(self) -> None:
@@ -173,11 +175,8 @@ class FolderRun:
         for name in names:
             self._folder.remove(name)
 
-    def _mark_finished(self) -> None:
-        current = self._folder.read_manifest()
-        if current is not None and current.attempt > self._manifest.attempt:
-            raise ValueError(f"a later job has taken over {self._folder}, so this one stops.")
-        self._folder.write_manifest(self._manifest)
+    def _write_manifest(self) -> None:
+        self._folder.write_manifest(self._manifest, self._claim)
 
     def _require_same_loaders(self, before: list[dict[str, Any]], now: list[dict[str, Any]]) -> None:
         changes = [("number of loaders", len(before), len(now))]
@@ -188,4 +187,11 @@ class FolderRun:
                 raise ValueError(
                     f"{self._folder} is from other data: the {what} was {old_value}, and is now {new_value}. Resume "
                     "as it was written, or name another folder."
+                )
+        for (old, new), key in itertools.product(zip(before, now, strict=True), ("weights", "data")):
+            if old.get(key) is not None and old[key] != new[key]:
+                raise ValueError(
+                    f"{self._folder} was written with other {key}, and resuming would mix two runs' rows. Name another "
+                    f"folder. If the difference cannot change any output, as with {_HARMLESS[key]}, delete the "
+                    f"entries {key!r} from {MANIFEST}."
                 )
