@@ -10,6 +10,7 @@ import torch.distributed as dist
 from lightning.fabric.utilities import apply_func
 
 from lightning_distplug.collectives.group import ALONE, Group
+from lightning_distplug.collectives.transport.planes import own_store
 from lightning_distplug.compat.namespaces import is_lightning
 
 convert_to_tensors = apply_func.convert_to_tensors
@@ -56,5 +57,5 @@ def strategy_timeout(trainer: pl.Trainer) -> timedelta:
 
 def run_store(trainer: pl.Trainer, name: str) -> dist.Store:
     """Return keys of the default group's store that only this call's counterparts on the other ranks share."""
-    store = dist.distributed_c10d._get_default_store()
-    return dist.PrefixStore(f"distplug/{name}/{store.add(f'distplug/{name}/rank{trainer.global_rank}', 1)}", store)
+    store = own_store(dist.group.WORLD)  # type: ignore[arg-type]
+    return dist.PrefixStore(f"{name}/{store.add(f'{name}/rank{trainer.global_rank}', 1)}", store)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_distplug.collectives.channel import Channel
@@ -26,7 +27,7 @@ class Checkpointer:
         self.fit = fit
         self.applied = applied
         self.group = group
-        self._store = run_store(fit.trainer, "interrupted")
+        self._store = run_store(fit.trainer, "interrupted") if fit.trainer.world_size > 1 else None
         self._all_interrupted: bool | None = None
         self._world_size = world_size(self.group)
 
@@ -87,14 +88,14 @@ class Checkpointer:
         """Tell whether every rank is saving. After an exception, the others may be deep in another collective."""
         if world_size(self.group) != self._world_size:
             return False  # the process group has been destroyed since the fit
-        if not self.fit.trainer.interrupted or self._world_size == 1:
+        if not self.fit.trainer.interrupted or self._store is None:
             return True
         if self._all_interrupted is None:
-            self._all_interrupted = self._roll_call()
+            self._all_interrupted = self._all_arrive(self._store)
         return self._all_interrupted
 
-    def _roll_call(self) -> bool:
-        store, deadline = self._store, time.monotonic() + PATIENCE
+    def _all_arrive(self, store: dist.Store) -> bool:
+        deadline = time.monotonic() + PATIENCE
         # Ranks that stopped at different places have nothing that can be joined.
         place = f"{self.fit.trainer.global_step}/{sorted(self.fit.reducer.apart) if self.fit.reducer else []}"
         present = store.add(place, 1)

@@ -10,8 +10,8 @@ from tests.ranks import run_ranks
 SCRIPT = Path(__file__).with_name("job.py")
 
 
-def start(folder, *arguments, launcher=(), env=None):
-    return Job([sys.executable, *launcher, SCRIPT], folder, {"JOB_ARGUMENTS": json.dumps(arguments), **(env or {})})
+def start(folder, *arguments, launcher=(), env=None, script=SCRIPT):
+    return Job([sys.executable, *launcher, script], folder, {"JOB_ARGUMENTS": json.dumps(arguments), **(env or {})})
 
 
 def fork_from_a_fresh_process(folder, *arguments):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import threading
 import warnings
@@ -9,9 +10,11 @@ from contextlib import ExitStack
 
 import lightning.pytorch as pl
 import pytest
+import torch
 import torch.distributed as dist
 
 import lightning_distplug as dp
+from tests.cluster import elastic
 from tests.cluster.launching import assert_all_rows, fork_from_a_fresh_process, logging_ranks, start
 from tests.commands import free_port
 from tests.ranks import QUIET, run_ranks
@@ -103,3 +106,15 @@ def test_stages_and_a_second_trainer_leave_nothing_behind():
                 assert state() == before
 
     run_ranks(2, check)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(dist.Store, "list_keys"), reason="this torch cannot list a store's keys")
+def test_torchrun_restarts_after_an_early_failure_and_a_kill_and_ends_with_one_devices_weights(tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=2", "--master-addr=127.0.0.1"]
+    with start(tmp_path, launcher=[*torchrun, f"--master-port={free_port()}"], script=elastic.__file__) as job:
+        assert job.wait(120) == 0, job.output
+        assert re.findall(r"start (\d) from step (\d+)", job.output) == [("1", "0"), ("2", "3")], job.output
+    (oracle,) = run_ranks(1, elastic.fit, 1, backend=None)
+    for rank in range(2):
+        torch.testing.assert_close(torch.load(tmp_path / f"weights{rank}.pt"), oracle)

@@ -11,14 +11,20 @@ CONNECT_SECONDS = 30.0
 _SECONDS_PER_RANK = 0.25  # gloo connects every pair
 
 
+def fresh_store(group: dist.ProcessGroup, store: dist.Store, timeout: timedelta) -> dist.Store:
+    """Wait for all ranks, and return keys of `store` that no earlier start of the job has used."""
+    store = dist.PrefixStore("distplug", store)
+    return dist.PrefixStore(str(_meet(store, group.rank(), group.size(), timeout)), store)
+
+
 def connect_host_group(
     group: dist.ProcessGroup, store: dist.Store, timeout: timedelta
 ) -> "dist.ProcessGroupGloo | None":
-    """Return a gloo group of the same ranks, or `None` on all of them. They talk through the group's store alone."""
+    """Return a gloo group of the same ranks, or `None` on all of them. They talk through `store` alone.
+
+    That is from `fresh_store`, so a rank that is merely late does not use up the deadline.
+    """
     rank, size = group.rank(), group.size()
-    store = dist.PrefixStore("distplug/host", store)
-    # First, so that a rank that is merely late does not use up the deadline.
-    store = dist.PrefixStore(str(_meet(store, rank, size, timeout)), store)
 
     def connect(limit: timedelta, prefix: str = "lasting") -> "dist.ProcessGroupGloo":
         return dist.ProcessGroupGloo(dist.PrefixStore(prefix, store), rank, size, limit)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from lightning_distplug.collectives.group import backend_device, membership
 from lightning_distplug.collectives.participants import unannounced
 from lightning_distplug.collectives.transport.device_plane import DevicePlane
-from lightning_distplug.collectives.transport.host_group import connect_host_group
+from lightning_distplug.collectives.transport.host_group import connect_host_group, fresh_store
 from lightning_distplug.collectives.transport.host_plane import HostPlane, StagedHostPlane
 from lightning_distplug.compat.process_groups import store_of, timeout_of
 
@@ -20,6 +20,7 @@ class _Connections:
     """Each changes only in calls among all of the group's ranks, so all hold the same. None may refer to the group."""
 
     tried_to_connect: bool = False
+    store: dist.Store | None = None
     host: HostPlane | None = None
     gradient_group: dist.ProcessGroup | None = None
     longest_messages: deque[int] = field(default_factory=lambda: deque([0], maxlen=2))
@@ -35,6 +36,14 @@ def _connections(group: dist.ProcessGroup) -> _Connections:
 def longest_messages(group: dist.ProcessGroup) -> deque[int]:
     """Return the longest message's length in each of the last two swaps among all of the group's ranks."""
     return _connections(group).longest_messages
+
+
+def own_store(group: dist.ProcessGroup) -> dist.Store:
+    """Return this package's keys in the group's store. The first call waits for all ranks."""
+    known = _connections(group)
+    if known.store is None:
+        known.store = fresh_store(group, store_of(group), timeout_of(group, backend_device(group).type))
+    return known.store
 
 
 def host_plane(group: dist.ProcessGroup, all_present: bool) -> HostPlane | StagedHostPlane:
@@ -56,7 +65,7 @@ def _connect(group: dist.ProcessGroup) -> HostPlane | None:
     if members.cpu_backend not in (None, "gloo"):
         return None
     timeout = timeout_of(group, backend_device(group).type)
-    gloo = connect_host_group(group, store_of(group), timeout)
+    gloo = connect_host_group(group, dist.PrefixStore("host", own_store(group)), timeout)
     return None if gloo is None else HostPlane(gloo, members.places, timeout)
 
 
