@@ -13,7 +13,7 @@ from lightning_distplug.adapters.litdata import every_sample_kept
 from lightning_distplug.collectives.agreement import CollectiveError, preparing, require_same, share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.compat.loaders import is_indexed
-from lightning_distplug.data.digests import dataset_digest
+from lightning_distplug.data.digests import dataset_digest, split_digest
 from lightning_distplug.data.plan import Batches, without_padding
 from lightning_distplug.data.shard import Shard, sampler_of
 from lightning_distplug.data.streams import StreamShard
@@ -37,9 +37,8 @@ class DataChecks:
         with preparing(self._channel, _CALL):
             datasets: list[Any] = [each.dataset if is_indexed(each) else None for each in loaders]
             contents = [(sized_len(each), dataset_digest(each) if self._channel.peers else None) for each in datasets]
-        kinds, all_contents, owns = zip(
-            *share(self._channel, _CALL, (list(map(_kind, shards)), contents, own)), strict=True
-        )
+            report = list(map(_kind, shards)), contents, list(map(split_digest, datasets)), own
+        kinds, all_contents, splits, owns = zip(*share(self._channel, _CALL, report), strict=True)
         require_same(
             "The evaluation data", {at: str(each).replace("'", "") for at, each in enumerate(kinds)}, _OWN_SHARES
         )
@@ -48,6 +47,13 @@ class DataChecks:
         for index, (shard, (length, digest)) in enumerate(zip(shards, contents, strict=True)):
             if shard is None and self._have_one_dataset[index] and digest is not None:
                 self._look_whole += [index] * (sized_len(sampler_of(loaders[index])) == length)
+            elif shard is not None and not shard.is_own_share and len({each[index] for each in splits}) > 1:
+                raise CollectiveError(
+                    f"Evaluation loader {index} is another subset on each rank, as after a `random_split` with no "
+                    "seed, so one rank evaluates what another trains on. Call `seed_everything` before the split, or "
+                    "give it `generator=torch.Generator().manual_seed(0)`. If each rank has its own share, set "
+                    "`use_distributed_sampler=False`."
+                )
             elif shard is not None and not shard.is_own_share and not self._have_one_dataset[index]:
                 problem = (
                     f"The ranks hold different data in evaluation loader {index}, and each would use only a part of "
