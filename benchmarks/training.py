@@ -21,6 +21,7 @@ from tests.ranks import QUIET
 BATCH = 24  # on each rank
 SIDES = {"small": 8, "medium": 32}  # of the images
 STEPS = {"small": 30, "medium": 9}  # in a timed epoch
+ROUNDS = {"small": 60, "medium": 25}
 OWN_DATA = {"use_distributed_sampler": False}
 
 
@@ -116,7 +117,7 @@ def step_times(device: torch.device, machine: Machine, model: str, module: str, 
 def even_cost(machine: Machine, quick: bool) -> str:
     rows, cases = [], [*(("small", module) for module in MODULES), ("medium", "plain"), ("medium", "both hooks")]
     for ranks, (model, module) in itertools.product(machine.rank_counts([2]), cases):
-        found = worst(machine.run(ranks, step_times, machine, model, module, 1 if quick else 60))
+        found = worst(machine.run(ranks, step_times, machine, model, module, 1 if quick else ROUNDS[model]))
         ratios = [f"{found[name]:.3f}x" for name in ("uneven", "exact", "stock again")]
         net = f"{model}, {SIDES[model]}x{SIDES[model]} images"
         rows.append([net, module, ranks, ms(found["stock"]), *ratios])

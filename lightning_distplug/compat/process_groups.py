@@ -1,6 +1,5 @@
 """What torch keeps private about a process group. It needs torch alone, as the collectives that use it do."""
 
-import contextlib
 from datetime import timedelta
 
 import torch
@@ -23,6 +22,8 @@ def collective_count() -> int:
     count = 0
     for group in list(dist.distributed_c10d._world.pg_map):
         for device in group._device_types:
-            with contextlib.suppress(RuntimeError):  # a backend from outside torch need not count
+            try:
                 count += group._get_backend(device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
+            except RuntimeError:  # a backend from outside torch need not count
+                continue
     return count

@@ -6,7 +6,7 @@ are scaled up afterwards. Only a rank whose step was unusual waits for the round
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 from lightning_distplug.collectives.agreement import preparing, require_same, share
 from lightning_distplug.compat.training_loops import is_accumulating
 from lightning_distplug.lockstep.stand_in import lend, spare
-from lightning_distplug.training.batch_norm import buffers_kept, rows_withheld
+from lightning_distplug.training.batch_norm import buffers_kept
 from lightning_distplug.training.graph import blank_loss, is_constant, may_communicate
 from lightning_distplug.training.steps import END, Step, Steps
 from lightning_distplug.training.weights import Accumulation, items_in, share_of_step
@@ -54,7 +54,7 @@ class AutomaticSteps(Steps):
         self.skipped = output is None
         if output is not None:
             self._fewest_calls = min(self._fewest_calls, self._calls.count)
-            self._good_batch = batch if self._calls.count or self._is_static else None
+            self._good_batch = batch if self._calls.count else None
         elif self._channel.peers:
             output = self._catch_up(step)
 
@@ -76,11 +76,13 @@ class AutomaticSteps(Steps):
             output = None
         elif outcomes and all(each.waits for each in outcomes) and _may_miss_calls(outcomes):
             output = self._with_graph_on_all_ranks(step, batch, output)
-        return blank_loss(trainer.lightning_module, trainer.strategy.root_device) if output is None else output
+        if output is None:
+            return blank_loss(trainer.lightning_module, trainer.strategy.root_device, with_zeros=self._is_static)
+        return output
 
     @property
     def _is_static(self) -> bool:
-        """Then DDP takes no graph but the usual one, and averages in every step."""
+        """Then DDP averages in every step, and gives no gradient to a rank that has brought none."""
         return getattr(self._trainer.strategy.model, "static_graph", False)
 
     def _outcomes(self) -> list[_Outcome]:
@@ -106,6 +108,10 @@ class AutomaticSteps(Steps):
         factor = self._accumulation.rescale(self._trainer.lightning_module, self._present)
         return self._scaled(loss, factor * self._share)
 
+    def in_backward(self) -> AbstractContextManager[None]:
+        """Activation checkpointing runs the forward pass again in there."""
+        return self._withholding()
+
     def after_backward(self) -> None:
         if not self._decisions.is_open:
             return
@@ -124,20 +130,13 @@ class AutomaticSteps(Steps):
         if math.isinf(expected):  # no step has got to its end yet
             layers = self._trainer.lightning_module.modules()
             expected = any(isinstance(each, torch.nn.SyncBatchNorm) and each.training for each in layers)
-        if made >= expected and not self._is_static:
+        if made >= expected:
             return None
         if not made and self._good_batch is not None:
-            with self.stand_ins.step(), ExitStack() as stack:
-                if self.is_real:  # the others' gathers count on this rank, but SyncBatchNorm need not
-                    stack.enter_context(rows_withheld(self._trainer.lightning_module))
-                output, _ = self._attempt(step, spare(self._good_batch))
+            with self.stand_ins.step():  # the others' gathers count on this rank, but SyncBatchNorm need not
+                output, _ = self._attempt(step, spare(self._good_batch), is_repeat=True)
             if output is not None:
                 return output
-        if made >= expected:
-            raise RuntimeError(
-                f"training_step skipped a batch on rank {self._rank}, and `static_graph=True` needs the usual graph in "
-                "every step. Leave that option out, or multiply the loss by 0."
-            )
         raise RuntimeError(
             f"training_step returned None on rank {self._rank} without making collectives that the other ranks wait "
             f"in, and {'it is too late' if made else 'no earlier batch serves'} to make up for them. {_SKIP_ADVICE}"

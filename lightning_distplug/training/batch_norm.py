@@ -17,7 +17,9 @@ def rows_withheld(module: nn.Module) -> Iterator[None]:
     @torch.compiler.disable
     def withhold(layer: nn.Module, args: tuple[Any, ...]) -> Any:
         withheld.append(args[0])
-        return (args[0][:0], *args[1:]) if layer.training else None
+        # The other ranks send float32 statistics for 16-bit rows, but for no rows torch sends the input's dtype.
+        no_rows = args[0][:0].to(torch.promote_types(args[0].dtype, torch.float32))
+        return (no_rows, *args[1:]) if layer.training else None
 
     @torch.compiler.disable
     def hand_back(layer: Any, args: tuple[Any, ...], no_rows: Tensor) -> Tensor | None:

@@ -79,7 +79,8 @@ class Training(Component):
     def backward(self, proceed: Proceed, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self._lockstep is None or not self.trainer.training:
             return proceed(loss, *args, **kwargs)
-        result = proceed(self._lockstep.steps.before_backward(loss), *args, **kwargs)
+        with self._lockstep.steps.in_backward():
+            result = proceed(self._lockstep.steps.before_backward(loss), *args, **kwargs)
         if self.trainer.lightning_module.automatic_optimization:
             require_all_gradients(self.trainer.strategy.model, loss, self.trainer.global_rank)
         self._lockstep.steps.after_backward()
@@ -88,12 +89,15 @@ class Training(Component):
     def all_gather(self, proceed: Proceed, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if self._lockstep is not None and self._lockstep.uneven_step:
             return uneven_all_gather(tensor, group or self.group, sync_grads)
-        return proceed(tensor, group, sync_grads)
+        gathered = proceed(tensor, group, sync_grads)
+        if gathered.grad_fn is not None:  # torch's backward pass mixes up the elements of a transposed gradient
+            gathered.register_hook(lambda gradient: gradient if gradient is None else gradient.contiguous())
+        return gathered
 
     def save_checkpoint(self, proceed: Proceed, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         state: dict[str, Any] = {}
-        if self._lockstep is not None and self._lockstep.is_fitting and "state_dict" in checkpoint:
-            self._lockstep.require_one_model()
+        if self._lockstep is not None and self._lockstep.is_fitting and "pytorch-lightning_version" in checkpoint:
+            self._lockstep.require_one_model("save_checkpoint")
         if "optimizer_states" in checkpoint:
             if self._feed is not None and self._feed.splits:
                 state["order"] = dict(vars(self._feed.order))

@@ -12,11 +12,15 @@ from torch.optim import Optimizer
 from lightning_distplug.compat.training import awaits_gradients
 
 
-def blank_loss(module: nn.Module, device: torch.device) -> Tensor:
-    """Return a zero whose backward pass reaches every parameter, and allocates no gradient."""
+def blank_loss(module: nn.Module, device: torch.device, with_zeros: bool) -> Tensor:
+    """Return a zero whose backward pass reaches every parameter. It allocates gradients only `with_zeros`."""
     sparse = {id(each.weight) for each in module.modules() if _has_sparse_gradients(each)}
     parameters = [each for each in module.parameters() if each.requires_grad]
-    return _Blank.apply(device, [each if id(each) in sparse else None for each in parameters], *parameters)
+    # DDP takes a missing gradient for zeros, unless it expects a sparse one.
+    gradients = [
+        _no_rows(each) if id(each) in sparse else torch.zeros_like(each) if with_zeros else None for each in parameters
+    ]
+    return _Blank.apply(device, gradients, *parameters)
 
 
 def _has_sparse_gradients(module: nn.Module) -> bool:
@@ -25,14 +29,13 @@ def _has_sparse_gradients(module: nn.Module) -> bool:
 
 class _Blank(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, device: torch.device, sparse: list[Tensor | None], *_: Tensor) -> Tensor:
-        ctx.sparse = sparse
+    def forward(ctx: Any, device: torch.device, gradients: list[Tensor | None], *_: Tensor) -> Tensor:
+        ctx.gradients = gradients
         return torch.zeros((), device=device)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        # DDP takes a missing gradient for zeros, unless it expects a sparse one.
-        return None, None, *(None if weight is None else _no_rows(weight) for weight in ctx.sparse)
+        return None, None, *ctx.gradients
 
 
 def _no_rows(weight: Tensor) -> Tensor:
@@ -51,10 +54,12 @@ def is_constant(loss: Tensor, optimizers: Sequence[Optimizer]) -> bool:
         return False
     leaves = {loss}
     for node in _nodes(loss):
-        leaf = getattr(node, "variable", loss)
-        if isinstance(node, BackwardCFunction) or isinstance(leaf, nn.Parameter):  # the first may hide parameters
+        if isinstance(node, BackwardCFunction):  # it may hide parameters
             return False
-        leaves.add(leaf)
+        if (leaf := getattr(node, "variable", None)) is not None:
+            if isinstance(leaf, nn.Parameter):
+                return False
+            leaves.add(leaf)
     trained = (each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"])
     return leaves.isdisjoint(trained)
 
@@ -70,7 +75,8 @@ def require_all_gradients(ddp: Any, loss: Tensor, rank: int) -> None:
     raise RuntimeError(
         f"On rank {rank}, the loss does not depend on {', '.join(unused[:5]) or 'a parameter that the step froze'}"
         f"{f' and {len(unused) - 5} more' * (len(unused) > 5)}, so DDP cannot average the gradients. "
-        'Set strategy="distplug_find_unused_parameters_true", or `DistPlugStrategy(find_unused_parameters=True)`.'
+        'Set strategy="distplug_find_unused_parameters_true", or `DistPlugStrategy(find_unused_parameters=True)`'
+        f"{' in the place of `static_graph`' * ddp.static_graph}."
     )
 
 
@@ -92,5 +98,6 @@ def _nodes(loss: Tensor) -> Iterator[Any]:
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
-            waiting += [each for each, _ in node.next_functions]
             yield node
+            for each, _ in node.next_functions:
+                waiting.append(each)

@@ -14,12 +14,12 @@ _ELEMENTS = 8  # a sum alone would miss a softmax layer's updates, which add up 
 _LEAST_TOLERANCE = 1e-4
 
 
-def require_one_model(channel: Channel, parameters: Mapping[str, Tensor], step: int) -> None:
+def require_one_model(channel: Channel, call: str, parameters: Mapping[str, Tensor], step: int) -> None:
     """All ranks call this. It waits for the device once."""
     comparable = {name: each.data for name, each in parameters.items() if _is_comparable(each.data)}
     rows = [_summary(each) for each in comparable.values()]
     table = torch.stack([row.to(rows[0].device) for row in rows]).cpu().numpy() if rows else ()
-    first, *others = share(channel, "the comparison of the ranks' weights", dict(zip(comparable, table, strict=True)))
+    first, *others = share(channel, call, dict(zip(comparable, table, strict=True)))
     for name, summary in first.items():
         tolerance = max(_LEAST_TOLERANCE, torch.finfo(comparable[name].dtype).eps if name in comparable else 0)
         ranks = [rank for rank, each in enumerate(others, 1) if not _alike(summary, each.get(name, summary), tolerance)]

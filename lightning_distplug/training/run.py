@@ -123,9 +123,9 @@ class Lockstep:
             values = {rank: str(theirs[name]) for rank, theirs in enumerate(settings)}
             require_same(f"The Trainer's {name}", values, "Give every rank the same settings and checkpoint.")
 
-    def require_one_model(self) -> None:
+    def require_one_model(self, call: str = "the comparison of the ranks' weights") -> None:
         if self._channel.peers and not self._trainer.interrupted:
-            require_one_model(self._channel, self._common_parameters(), self._trainer.global_step)
+            require_one_model(self._channel, call, self._common_parameters(), self._trainer.global_step)
 
     def prepare_loaders(self, loaders: list[Any], combination: str) -> list[Any] | None:
         return None if self._exact is None else self._exact.prepare_loaders(loaders, combination)

@@ -1,7 +1,7 @@
 """Run `training_step` so that all ranks make the same collectives, whichever of them stand in or skip."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import lightning.pytorch as pl
@@ -39,6 +39,7 @@ class Steps:
     def __init__(self, trainer: pl.Trainer, channel: Channel, exact: bool, decisions: Decisions) -> None:
         self._trainer, self._channel, self._exact, self._decisions = trainer, channel, exact, decisions
         self._rank = channel.me
+        self._withholds = False
         self.made_calls = False  # in any step so far
         self._calls = StepCalls(None, False)
         self._counted: Sequence[int] = ()  # the ranks whose rows count
@@ -65,20 +66,25 @@ class Steps:
     def before_backward(self, loss: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def in_backward(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def after_backward(self) -> None:
         """Also called after a step that had none."""
 
-    def _attempt(self, step: Step, batch: Any) -> tuple[Any, Any]:
+    def _attempt(self, step: Step, batch: Any, is_repeat: bool = False) -> tuple[Any, Any]:
         """Return the step's output, and the batch as it was before the step."""
         leaves_out = self._exact and len(self._counted) < self._channel.size
         self._calls, before = StepCalls(self._counted if leaves_out else None, self.sizes_differ), spare(batch)
-        with among(self._calls), ExitStack() as stack:
-            if not (self.is_real and self._rank in self._counted):
-                stack.enter_context(rows_withheld(self._trainer.lightning_module))
+        self._withholds = is_repeat or not (self.is_real and self._rank in self._counted)
+        with among(self._calls), self._withholding():
             output = step(batch)
         self._calls.close()
         self.made_calls |= self._calls.count > 0
         return output, before
+
+    def _withholding(self) -> AbstractContextManager[None]:
+        return rows_withheld(self._trainer.lightning_module) if self._withholds else nullcontext()
 
     def _weights(self) -> list[float]:
         """Return each rank's, if it has a loss."""

@@ -23,6 +23,11 @@ def _others(x):
     return [0, *range(2, x.dim())]
 
 
+def _widened(x):
+    """CUDA's kernels keep statistics in float32 for 16-bit input."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def _per_channel(x, *values):
     return [torch.as_tensor(each).view(1, -1, *[1] * (x.dim() - 2)) for each in values]
 
@@ -34,7 +39,7 @@ def native_batch_norm(*args):
 
 @_kernel
 def batch_norm_stats(x, eps):
-    variance, mean = torch.var_mean(x, _others(x), correction=0)
+    variance, mean = torch.var_mean(_widened(x), _others(x), correction=0)
     return mean, (variance + eps).rsqrt()
 
 
@@ -55,12 +60,12 @@ def batch_norm_elemt(x, weight, bias, mean, inverse_std, _):
     weight, bias, mean, inverse_std = _per_channel(
         x, 1.0 if weight is None else weight, 0.0 if bias is None else bias, mean, inverse_std
     )
-    return (x - mean) * inverse_std * weight + bias
+    return ((x - mean) * inverse_std * weight + bias).to(x.dtype)
 
 
 @_kernel
 def batch_norm_backward_reduce(grad, x, mean, inverse_std, *_):
-    total, centred = grad.sum(_others(x)), (grad * (x - _per_channel(x, mean)[0])).sum(_others(x))
+    total, centred = _widened(grad).sum(_others(x)), (grad * (x - _per_channel(x, mean)[0])).sum(_others(x))
     return total, centred, centred * inverse_std, total
 
 
@@ -69,4 +74,4 @@ def batch_norm_backward_elemt(grad, x, mean, inverse_std, weight, total, centred
     weight, mean, inverse_std, total, centred = _per_channel(
         x, 1.0 if weight is None else weight, mean, inverse_std, total / counts.sum(), centred / counts.sum()
     )
-    return (grad - total - (x - mean) * inverse_std**2 * centred) * inverse_std * weight
+    return ((grad - total - (x - mean) * inverse_std**2 * centred) * inverse_std * weight).to(x.dtype)

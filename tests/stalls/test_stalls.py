@@ -115,8 +115,8 @@ def test_a_collective_on_rank_zero_alone(name, call):
             if self.current_epoch == 1:
                 dist.broadcast(torch.ones(1), 0)
 
-    # By default the others meet a lone gather or logged value at the epoch's end, so that it does not hang.
-    uneven_train = "gather" not in name and "log" not in name
+    # By default the others meet a lone gather, checkpoint or logged value at the epoch's end, so that it does not hang.
+    uneven_train = "recv" in name
     report = report_on_a_deadlock(Lone(), rf"Rank 0 waits in: +{re.escape(name)}", 3, uneven_train=uneven_train)
     headline, odd, others, note, causes = report.splitlines()
     assert headline.endswith("in epoch 0.")

@@ -340,3 +340,19 @@ def test_moco_with_a_shuffle_and_a_bank_from_the_training_loader():
         return torch.equal(model.queue[9:], before[:31])
 
     assert run_ranks(3, check)[:2] == [True, True]
+
+
+def test_the_modules_all_gather_gives_one_devices_gradients_through_einsum(hardware):
+    class Contrastive(Model):
+        def training_step(self, batch):
+            own = self.net[0](batch[:, :3])
+            everyone = self.all_gather(own, sync_grads=True).reshape(-1, 4)
+            return torch.einsum("id,jd->ij", own, everyone).logsumexp(1).mean() + loss_of(self.net, batch)
+
+    def fit(trainer):
+        trainer.fit(model := Contrastive(), DataLoader(ROWS[:24], 8))
+        return weights(model)
+
+    oracle = fit(pl.Trainer(accelerator="cpu", max_epochs=2, **QUIET))
+    for found in hardware.run(2, lambda: fit(hardware.trainer(exact(), max_epochs=2))):
+        torch.testing.assert_close(found, oracle)

@@ -206,12 +206,21 @@ def test_a_static_graph_takes_skipped_steps_and_uneven_data(accumulate):
         make_trainer(strategy, accumulate_grad_batches=accumulate, **OWN_DATA).fit(model, own_loader([24, 16]))
         return weights(model)
 
-    cases = [[4], [28], [4, 28], [8, 32, 12], [20]]
+    cases = [[4], [28], [4, 28], [8, 32, 12], [20], [0], [0, 24]]
     for results in run_ranks(2, lambda: [*map(fit, cases)]):
         for bad, found in zip(cases, results, strict=True):
             torch.testing.assert_close(found, by_hand([24, 16], accumulate=accumulate, bad=bad), msg=str(bad))
-    with pytest.raises(RankFailure, match="skipped a batch on rank 0, and `static_graph=True` needs"):
-        run_ranks(2, fit, [0])
+
+
+@pytest.mark.parametrize("bad", [0, 8])
+def test_a_static_graph_with_unused_parameters_refuses_a_skip(bad):
+    def fit():
+        model = Model(bad=[bad])
+        model.spare = nn.Parameter(torch.ones(1))
+        make_trainer(dp.DistPlugStrategy(static_graph=True), **OWN_DATA).fit(model, own_loader([16, 16]))
+
+    with pytest.raises(RankFailure, match=r"static_graph"):
+        run_ranks(2, fit, deadline=30)
 
 
 class Branching(Model):

@@ -8,10 +8,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import lightning_distplug as dp
 from lightning_distplug.demos.moco import MoCo
+from lightning_distplug.optimizations import Recompute
 from tests.hardware import only
 from tests.ranks import run_ranks
 from tests.training.support import (
@@ -195,6 +197,32 @@ def test_synced_statistics_have_only_real_rows(hardware):
             assert_close(ours, oracle, atol=1e-4, rtol=1e-4)
 
     hardware.run(3, check, deadline=240)
+
+
+class Around(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.norm = how, nn.BatchNorm1d(4)
+
+    def forward(self, rows):
+        if self.how == "16 bits":
+            return self.norm(rows.bfloat16()).float()
+        return self.norm(rows) if self.how is None else checkpoint(self.norm, rows, use_reentrant=self.how)
+
+
+@only("sim", "cuda")
+def test_synced_statistics_beside_a_stand_in_in_16_bits_and_when_recomputed(hardware):
+    def check():
+        sizes, recompute = [4, 12], dp.DistPlugStrategy(optimizations=[Recompute("net.1")])
+        oracle = by_hand(sizes, net=make_net(Around(None)), loss=lambda net, step: loss_of(net, torch.cat(step)))
+        for how, strategy in [("16 bits", "distplug"), (True, "distplug"), (False, "distplug"), (None, recompute)]:
+            hardware.trainer(strategy, sync_batchnorm=True, **OWN_DATA).fit(
+                model := Model(Around(how)), own_loader(sizes)
+            )
+            for name, _ in model.net.named_parameters():
+                assert_close(weights(model)[name], oracle[name], atol=0.02 if how == "16 bits" else 1e-4, rtol=0)
+
+    hardware.run(2, check)
 
 
 def test_the_users_own_collectives_find_every_rank(hardware):
