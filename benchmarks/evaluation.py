@@ -97,7 +97,7 @@ def cost(machine: Machine, quick: bool) -> str:
     rows = []
     for work in WORK:
         for ranks in machine.rank_counts([2] if quick else [2, 4]):
-            rounds = 1 if quick else {2: 60, 4: 12}[ranks]
+            rounds = 1 if quick else 60 if ranks <= 2 else 12
             found = worst(machine.run(ranks, time_validation, machine, work, rounds))
             ratios = [f"{found[name]:.3f}x" for name in ("ours", "stock again")]
             rows.append([work, ranks, ms(found["stock"]), *ratios])

@@ -39,7 +39,7 @@ def split_digest(dataset: Any, depth: int = 4) -> str | None:
     """Digest the indices of the `Subset`s in a dataset, as `random_split` makes them."""
     if not (depth and isinstance(dataset, Dataset)):
         return None
-    parts = [digest(dataset.indices)] if isinstance(dataset, Subset) else []
+    parts = [digest(getattr(dataset, "indices", None))] if isinstance(dataset, Subset) else []
     inner = dataset.datasets if isinstance(dataset, ConcatDataset) else getattr(dataset, "__dict__", {}).values()
     parts += [split_digest(each, depth - 1) for each in inner]
     return " ".join(filter(None, parts)) or None

@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -117,7 +117,11 @@ class Optimizations(Component):
         averages = options.averaging_period or any(hasattr(each, "averager") for each in self.trainer.optimizers)
         if averages or fit.exchange.world_size < self.trainer.world_size or (fit.reducer and fit.reducer.apart):
             return {}
-        return {name: each for name, each in fit.module.named_parameters() if fit.exchange.syncs(name)}
+        # A lookup shortens its rows in place. Another rank does so when it needs them.
+        tables = (each for each in fit.module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+        lazy = {each.weight for each in tables if each.max_norm is not None}
+        shared = ((name, each) for name, each in fit.module.named_parameters() if fit.exchange.syncs(name))
+        return {name: each for name, each in shared if each not in lazy}
 
     def setup_optimizers(self, proceed: Callable[[Trainer], None], trainer: Trainer) -> None:
         proceed(trainer)

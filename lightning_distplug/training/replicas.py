@@ -29,7 +29,8 @@ def require_one_model(channel: Channel, call: str, parameters: Mapping[str, Tens
                 "so the ranks train different models. The usual causes are a schedule from each rank's own "
                 "`len(loader)` (use `trainer.estimated_stepping_batches`), `loss.backward()` in the place of "
                 "`self.manual_backward(loss)`, and weights set from a rank's own batch (broadcast them). If it is to "
-                "differ, list it in the module's `_ddp_params_and_buffers_to_ignore`."
+                "differ, list it in the module's `_ddp_params_and_buffers_to_ignore`. "
+                "`uneven_train=False` skips this check."
             )
 
 

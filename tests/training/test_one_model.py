@@ -156,6 +156,23 @@ def test_whatever_else_parts_the_replicas_is_named_on_every_rank(hardware):
     assert first != second
 
 
+def test_an_embedding_with_a_largest_norm_trains_as_under_stock():
+    class Lookup(Model):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Embedding(32, 3, max_norm=0.5)
+
+        def training_step(self, batch):
+            return self.net(batch[:, 4].long()).sum()
+
+    def fit(strategy):
+        make_trainer(strategy, **OWN_DATA).fit(model := Lookup(), own_loader([16, 16]))
+        return weights(model)
+
+    for ours, stock in run_ranks(2, lambda: (fit("distplug"), fit("ddp"))):
+        torch.testing.assert_close(ours, stock, rtol=0, atol=0)
+
+
 def test_replicas_are_compared_before_a_validation_or_checkpoint_and_within_rounding(tmp_path):
     def fit(change, **options):
         def nudge(trainer, module, *_):
