@@ -15,6 +15,7 @@ from lightning_distplug.collectives.group import get_dist_device
 from lightning_distplug.collectives.permutation import Permutation
 from lightning_distplug.collectives.shuffle import shuffle, unshuffle
 from lightning_distplug.collectives.voxels import Voxels
+from lightning_distplug.data.lengths import with_lengths
 from lightning_distplug.data.own_loops import shard
 from lightning_distplug.devices import (
     DeviceSpec,
@@ -56,4 +57,5 @@ __all__ = [
     "shuffle",
     "string_list_all_gather",
     "unshuffle",
+    "with_lengths",
 ]

@@ -16,6 +16,24 @@ def without_position(loader: DataLoader) -> dict[str, Any]:
     return _NO_POSITION if hasattr(loader, "next_iter_state") else {}
 
 
+def is_torchdatas(instance: object) -> bool:
+    """Return whether its `state_dict` is torchdata's own, which only counts and keeps a generator's state."""
+    return getattr(getattr(type(instance), "state_dict", None), "__module__", "").startswith("torchdata.")
+
+
+def only_counts(state: Any) -> bool:
+    """Return whether a stream under torchdata's loader has put nothing into `state`.
+
+    torchdata would read up to its place, and then count those batches twice in the next state.
+    """
+    return not any(each is not None for each in _values_of(state, ("dataset_state", "dataset_iter_state")))
+
+
+def _values_of(state: Any, keys: tuple[str, ...]) -> Iterator[Any]:
+    for key, value in state.items() if isinstance(state, dict) else ():
+        yield from [value] if key in keys else _values_of(value, keys)
+
+
 def has_position(loader: DataLoader) -> bool:
     return any(vars(loader).get(name) for name in _NO_POSITION)
 

@@ -14,12 +14,9 @@ from lightning_distplug.collectives.group import Group
 from lightning_distplug.collectives.permutation import Permutation, derive_seed
 from lightning_distplug.collectives.shuffle import shuffle, unshuffle
 from lightning_distplug.compat.patches import Patch
-from lightning_distplug.compat.training import batch_norms
+from lightning_distplug.compat.training import STATISTICS, batch_norms
 
 _TRACKER = ModuleTracker()
-_STATISTICS = Patch(
-    "BatchNorm's `track_running_stats`", "a call with `BatchShuffle(splits=...)`", "Only the first group updates them."
-)
 _HOOKS = Patch(
     "the shuffled module's hooks and `forward`", "training with `BatchShuffle`", "They shuffle, split and unshuffle."
 )
@@ -77,7 +74,7 @@ class ShuffledModule:
             inputs, permutation = shuffle(batch, group=self._group, seed=seed)
         self._was_called = True
         self._permutations.append(permutation)
-        self._samples = permutation.sizes[Channel.open(self._group).me]  # stand-ins may be left out
+        self._samples = permutation.sizes[Channel.open(self._group, "shuffle").me]  # stand-ins may be left out
         return tuple(inputs.pop(index) for index in range(len(args))), inputs
 
     @torch.compiler.disable
@@ -137,5 +134,5 @@ class ShuffledModule:
         if not groups:
             return first
         # Under DDP, rank 0's running statistics replace the others'; here the first group's are the ones kept.
-        with _STATISTICS.set(layer, "track_running_stats", False):
+        with STATISTICS.set(layer, "track_running_stats", False):
             return torch.cat([first, *(layer.forward(group, *args[1:]) for group in groups)])

@@ -85,7 +85,7 @@ class BatchShuffle(pl.Callback):
                 )
             if not layers:
                 rank_zero_warn(f"BatchShuffle has no effect: {name!r} has no BatchNorm layer. Leave the callback out.")
-        if trainer.world_size * self.splits == 1:
+        if trainer.world_size * self.splits == 1 and not getattr(trainer.strategy, "micro_batch_size", None):
             rank_zero_warn("BatchShuffle has no effect on one rank with one statistic group. Pass `splits=4` or more.")
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

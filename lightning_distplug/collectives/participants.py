@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from lightning_distplug.collectives.group import Group
 
-Kind = Literal["gather", "reduce", "barrier", "metric"]
+Kind = Literal["gather", "shuffle", "reduce", "barrier", "metric"]
 Participants = Callable[[Group, Kind], Sequence[int]]  # returns the global ranks that make the call about to start
 
 PARTICIPANTS: ContextVar[Participants | None] = ContextVar("participants", default=None)
@@ -20,6 +20,11 @@ def among(participants: Participants | None) -> Iterator[None]:
         yield
     finally:
         PARTICIPANTS.reset(token)
+
+
+def rows_count() -> bool:
+    """Return whether this rank's rows belong in a gather. Those of a stand-in step in training do not."""
+    return getattr(PARTICIPANTS.get(), "rows_count", True)
 
 
 def unannounced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -3,15 +3,28 @@
 import copy
 import os
 from collections.abc import Sized
+from contextlib import AbstractContextManager
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
 from lightning.fabric.utilities.data import _set_sampler_epoch
+from lightning.pytorch.utilities.combined_loader import _shutdown_workers_and_reset_iterator
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler
+from torch.utils.data._utils.pin_memory import pin_memory
 
 from lightning_distplug.compat.namespaces import from_lightning, is_lightning
+from lightning_distplug.compat.patches import Patch
 
 set_sampler_epoch = _set_sampler_epoch
+pinned = pin_memory
+stop_workers = _shutdown_workers_and_reset_iterator
+
+_RESUMED = Patch(
+    "a training loader's sampler; the `generator` of a validation loader with persistent workers",
+    "the first batch after a resume; a resumed fit",
+    "Batches are skipped without loading, and no seed is drawn that the unbroken run would not draw.",
+)
 
 
 def is_indexed(loader: object) -> bool:
@@ -31,6 +44,15 @@ def with_index_sampler(loader: DataLoader, sampler: Any) -> DataLoader:
     # Prediction writers get their indices from this wrapper.
     wrapper: Any = type(loader.batch_sampler)
     return with_attributes(loader, batch_sampler=wrapper(sampler) if _records_indices(loader) else sampler)
+
+
+def drawing_from(loader: DataLoader, sampler: Any) -> AbstractContextManager[None]:
+    """Have the iterators that `loader` itself starts meanwhile draw from `sampler`."""
+    return _RESUMED.entries(vars(loader), **{"sampler" if loader.batch_sampler is None else "batch_sampler": sampler})
+
+
+def with_own_generator(loader: DataLoader) -> AbstractContextManager[None]:
+    return _RESUMED.entries(vars(loader), generator=torch.Generator())
 
 
 def _records_indices(loader: DataLoader) -> bool:

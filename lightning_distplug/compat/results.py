@@ -151,6 +151,14 @@ class LocalResults(_ResultCollection):
     def epoch_entries(self, keys: Collection[str]) -> dict[str, Entry]:
         return {key: self._entry(key) for key in keys if key in self and not self[key].has_reset}
 
+    def entries_from_steps(self) -> dict[str, Entry]:
+        chosen = (key for key, each in self.valid_items() if each.is_tensor and _is_per_batch(each.meta))
+        return self.epoch_entries([key for key in chosen if self._is_merged(self[key]) and _BORROWED not in key])
+
+    def start_batch(self, batch: Any) -> None:
+        """`self.log` takes its `batch_size` from this, if it is given none."""
+        self.batch, self.batch_size = batch, None
+
     def logged_metric(self, key: str) -> Metric | None:
         return self[key].value if key in self else None
 

@@ -10,6 +10,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from lightning_distplug.compat.patches import Patch
+
+STATISTICS = Patch(
+    "BatchNorm's `track_running_stats`",
+    "a later micro-batch, or a later group of `BatchShuffle(splits=...)`",
+    "Only the first moves the running statistics.",
+)
+
 
 @dataclass(frozen=True)
 class DDPOptions:
@@ -84,3 +92,20 @@ def submodules_as_written(root: nn.Module) -> dict[str, nn.Module]:
     """Return the submodules by name, also by the names that they had before `torch.compile` wrapped a parent."""
     named = {name: module for name, module in root.named_modules(remove_duplicate=False) if name}
     return {name.replace("_orig_mod.", ""): module for name, module in named.items()} | named
+
+
+def to_device(trainer: Any, batch: Any) -> Any:
+    """Do to a training batch what Lightning does between fetching it and the hooks."""
+    batch = trainer.lightning_module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), 0)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+
+
+def stored_tensors(module: nn.Module) -> list[tuple[str, dict[str, Any], str]]:
+    """Return the name of each parameter and persistent buffer but BatchNorm's, and the dict and key that hold it."""
+    return [
+        (f"{path}.{name}".lstrip("."), table, name)
+        for path, owner in module.named_modules()
+        for table in (owner._parameters, {} if isinstance(owner, _BatchNorm) else owner._buffers)
+        for name in table
+        if name not in owner._non_persistent_buffers_set
+    ]

@@ -4,7 +4,7 @@ import importlib
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
@@ -14,10 +14,10 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.types import _Stateful
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
+from lightning_distplug.compat.hook_calls import reporting_hooks
 from lightning_distplug.compat.loaders import index_sampler, is_indexed, pads
 from lightning_distplug.compat.loops import LOADERS, LOOPS
 from lightning_distplug.compat.namespaces import extended, from_lightning, is_lightning, namespaces_of
-from lightning_distplug.compat.patches import Patch
 from lightning_distplug.compat.results import LocalResults, local_results
 
 if TYPE_CHECKING:
@@ -25,12 +25,6 @@ if TYPE_CHECKING:
     from lightning.pytorch.loops.optimization import _AutomaticOptimization
 else:
     _FitLoop = _TrainingEpochLoop = _AutomaticOptimization = object  # `extended` supplies the loop's own class
-
-_HOOKS = Patch(
-    "Lightning's call of a module's hook",
-    "uneven training",
-    "Ranks agree right after some hooks, before Lightning acts on what those did.",
-)
 
 
 class Decisions(Protocol):
@@ -44,28 +38,55 @@ class Steps(Protocol):
     skipped: bool  # the last step, on this rank
     skipped_output: dict[str, Any]
     nothing_to_learn: bool  # from the last step, on all ranks
+    keeps_gradients: bool  # that a checkpoint has brought
+    mean_loss: Any  # of the step's micro-batches
 
     def after_backward(self) -> None: ...
 
 
 class Observer(Protocol):
+    has_had_no_step: bool  # a resumed epoch, since the resume
+
+    @property
+    def holds_loaders(self) -> bool: ...  # it is too early to reload them
+    @property
+    def goes_on_in_epoch(self) -> bool: ...  # the epoch that is starting is a resumed one
+    @property
+    def is_cut_up(self) -> bool: ...  # the step is run once for each micro-batch
     @property
     def decisions(self) -> Decisions: ...
     @property
     def steps(self) -> Steps: ...
     @property
-    def finds_its_place(self) -> bool: ...  # in the data, after a resume
+    def finds_its_place(self) -> bool: ...  # in the data, after Lightning's own resume
+    @property
+    def passes(self) -> Sequence[Any]: ...  # what the loop iterates over in the place of the loaders
+    @property
+    def shows_other_loaders(self) -> bool: ...  # than those that it iterates over
 
     def fitting(self) -> AbstractContextManager[None]: ...
+    def setting_up(self) -> AbstractContextManager[None]: ...
     def prepare_loaders(self, loaders: list[Any], combination: str) -> list[Any] | None: ...
-    def after_setup(self, is_stateful: bool) -> None: ...
+    def make_passes(self, loaders: list[Any]) -> None: ...
+    def after_setup(self) -> None: ...
     def all_ranks(self, subject: str, value: Any) -> list[Any]: ...
+    def before_epoch(self) -> None: ...
+    def in_start_hooks(self) -> AbstractContextManager[None]: ...
     def starting_epoch(self) -> AbstractContextManager[bool]: ...
+    def unfinished_step(self) -> tuple[bool, bool]: ...  # whether a resumed step's end is due, and its validation
     def advancing(self, fetcher: Any) -> AbstractContextManager[Any]: ...
+    def micro_batches(self, first: Any) -> Iterator[tuple[Any, bool]]: ...  # each, and whether it is the last
+    def before_module_hook(self, name: str) -> None: ...
     def after_module_hook(self, name: str, response: Any) -> Any: ...
+    def before_validation(self) -> None: ...
     def after_step(self, validated: bool) -> None: ...
     def after_steps(self) -> None: ...
     def after_epoch(self) -> None: ...
+
+
+def _over_passes(combined: Any, observer: Observer) -> AbstractContextManager[None]:
+    """An iterator that starts meanwhile keeps them."""
+    return LOADERS.assign(combined, "_flattened", list(observer.passes))
 
 
 def _as_agreed(trainer: pl.Trainer, observer: Observer) -> AbstractContextManager[None]:
@@ -76,7 +97,7 @@ def _as_agreed(trainer: pl.Trainer, observer: Observer) -> AbstractContextManage
 
 class _ObservedFitLoop(_FitLoop):
     observer: Observer
-    _setting_up = False
+    _setting_up: ExitStack | None = None
 
     @property  # type: ignore[override]
     def max_batches(self) -> int | float:
@@ -93,16 +114,36 @@ class _ObservedFitLoop(_FitLoop):
             return super().done
 
     def setup_data(self) -> None:
-        if self._combined_loader is not None and not self._should_reload_train_dl:
-            return super().setup_data()
+        if self._combined_loader is not None and (self.observer.holds_loaders or not self._should_reload_train_dl):
+            return
         module = importlib.import_module(f"{namespaces_of(self.trainer)[-1]}.loops.fit_loop")
         with ExitStack() as stack:
-            stack.enter_context(LOADERS.set(self, "_setting_up", True))
+            stack.enter_context(self.observer.setting_up())
+            stack.enter_context(LOADERS.set(self, "_setting_up", stack))
             stack.enter_context(LOADERS.wrap(module, "has_len_all_ranks", self._all_sized))
             stack.enter_context(LOADERS.wrap(module, "_request_dataloader", partial(self._request, stack)))
             super().setup_data()
-        loaders = [] if self._combined_loader is None else self._combined_loader.flattened
-        self.observer.after_setup(any(isinstance(each, _Stateful) for each in loaders))
+        self.observer.after_setup()
+
+    def _load_combined_loader_states(self) -> None:
+        """Lightning's last act before it starts the loaders."""
+        super()._load_combined_loader_states()
+        if self._setting_up is None or (combined := self._combined_loader) is None:
+            return
+        self.observer.make_passes(combined.flattened)
+        trainer: Any = self.trainer
+        parse, limits = from_lightning(trainer, "loops.fit_loop._parse_num_batches"), combined.limits
+        assert limits is not None
+        for index, (loader, own) in enumerate(zip(combined.flattened, self.observer.passes, strict=True)):
+            if (length := sized_len(own)) != sized_len(loader):
+                limits[index] = parse(trainer.state.stage, length, trainer.limit_train_batches)
+        self._setting_up.enter_context(_over_passes(combined, self.observer))
+
+    def on_save_checkpoint(self) -> dict[str, Any]:
+        if not self.observer.shows_other_loaders:
+            return super().on_save_checkpoint()
+        with LOADERS.assign(self, "_combined_loader", None):  # asking one for its state would start it
+            return super().on_save_checkpoint()
 
     def _all_sized(self, stock: Callable[..., bool]) -> Callable[..., bool]:
         def all_sized(loader: Any, strategy: Any, allow_zero_length: bool = False) -> bool:
@@ -131,12 +172,20 @@ class _ObservedFitLoop(_FitLoop):
         return request
 
     def run(self) -> None:
-        if self._combined_loader is not None and self.restarting and self._combined_loader_states_to_load:
-            # `estimated_stepping_batches` has started the loaders before their positions were restored.
-            self._load_combined_loader_states()
-            iter(self._data_fetcher)  # type: ignore[arg-type]
         with self.observer.fitting():
+            if self._combined_loader is not None and self.restarting and self._combined_loader_states_to_load:
+                # `estimated_stepping_batches` has started the loaders before their positions were restored.
+                self._load_combined_loader_states()
+                self.observer.make_passes(self._combined_loader.flattened)
+                with _over_passes(self._combined_loader, self.observer):
+                    iter(self._data_fetcher)  # type: ignore[arg-type]
             super().run()
+
+    def on_advance_start(self) -> None:
+        self.observer.before_epoch()
+        self.setup_data()
+        with self.observer.in_start_hooks():
+            super().on_advance_start()
 
     def on_run_start(self) -> None:
         super().on_run_start()
@@ -151,6 +200,7 @@ class _ObservedFitLoop(_FitLoop):
 class _ObservedEpochLoop(_TrainingEpochLoop):
     observer: Observer
     _validates = False
+    _may_validate = True
 
     @property
     def done(self) -> bool:
@@ -158,6 +208,8 @@ class _ObservedEpochLoop(_TrainingEpochLoop):
             return super().done
 
     def reset(self) -> None:
+        if self.observer.goes_on_in_epoch:
+            return None
         if not (self.restarting and self.observer.finds_its_place):
             return super().reset()
         with warnings.catch_warnings():
@@ -165,12 +217,19 @@ class _ObservedEpochLoop(_TrainingEpochLoop):
             super().reset()
 
     def on_run_start(self, data_fetcher: Any) -> None:
-        with self.observer.starting_epoch() as needs_new_iterator:
+        with (
+            self.observer.starting_epoch() as needs_new_iterator,
+            _over_passes(data_fetcher.combined_loader, self.observer),
+        ):
             before = data_fetcher.combined_loader._iterator
             super().on_run_start(data_fetcher)
             if needs_new_iterator and data_fetcher.combined_loader._iterator is before:
                 iter(data_fetcher)
                 data_fetcher.fetched += self.batch_progress.current.ready
+        is_unfinished, may_validate = self.observer.unfinished_step()
+        if is_unfinished:
+            with LOOPS.assign(self, "_may_validate", may_validate):
+                self.on_advance_end(data_fetcher)
 
     def _broadcast_sigterm_tensor(self) -> None:
         """Signals travel with the observer's agreement, for which the host need not wait for the device."""
@@ -186,12 +245,16 @@ class _ObservedEpochLoop(_TrainingEpochLoop):
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         trainer: Any = self.trainer
         with _as_agreed(trainer, self.observer):
-            if getattr(trainer, "_val_check_time_interval", None) is None:
+            if not self._may_validate:
+                self._validates = False
+            elif getattr(trainer, "_val_check_time_interval", None) is None:
                 self._validates = super()._should_check_val_fx(data_fetcher)
             else:
                 due = self.observer.decisions.validation_is_due or self.val_loop.restarted_mid_evaluation
                 with LOOPS.set(trainer, "_last_val_time", -math.inf if due else math.inf):
                     self._validates = super()._should_check_val_fx(data_fetcher)
+        if self._validates:
+            self.observer.before_validation()
         return self._validates
 
 
@@ -204,6 +267,31 @@ class _SkippingOptimization(_AutomaticOptimization):
         outputs = super().run(*args, **kwargs)
         self.observer.steps.after_backward()
         return self.observer.steps.skipped_output if self.observer.steps.skipped else outputs
+
+    def _make_closure(self, kwargs: Any, optimizer: Any, batch_idx: int) -> Any:
+        closure, steps = super()._make_closure(kwargs, optimizer, batch_idx), self.observer.steps
+        if steps.keeps_gradients:
+            closure._zero_grad_fn = None
+        if self.observer.is_cut_up:
+            closure._step_fn = partial(self._micro_steps, kwargs, closure._zero_grad_fn, closure._backward_fn)
+            closure._zero_grad_fn = None
+        return closure
+
+    def _micro_steps(self, kwargs: Any, zero_grad: Any, backward: Any) -> Any:
+        """The closure runs the last one's backward pass, in which the gradients are synced."""
+        strategy: Any = self.trainer.strategy
+        extra = None  # the first one's, whose batch the hooks get
+        for batch, is_last in self.observer.micro_batches(kwargs["batch"]):
+            with nullcontext() if is_last else strategy.block_backward_sync():
+                result = self._training_step({**kwargs, "batch": batch})
+                if extra is None and zero_grad is not None:
+                    zero_grad()
+                extra = result.extra if extra is None else extra
+                if not is_last and result.closure_loss is not None and backward is not None:
+                    backward(result.closure_loss)
+        if result.loss is not None and (loss := self.observer.steps.mean_loss) is not None:
+            result.loss, result.extra = loss / self.trainer.accumulate_grad_batches, extra
+        return result
 
     def _training_step(self, kwargs: Any) -> Any:
         result = super()._training_step(kwargs)
@@ -220,19 +308,11 @@ def observing_fit(trainer: pl.Trainer, observer: Observer) -> Iterator[None]:
         (epoch_loop.automatic_optimization, _SkippingOptimization),
     ]
 
-    def reporting(stock: Callable[..., Any]) -> Callable[..., Any]:
-        def call(caller: pl.Trainer, name: str, *args: Any, **kwargs: Any) -> Any:
-            response = stock(caller, name, *args, **kwargs)
-            return observer.after_module_hook(name, response) if caller is trainer else response
-
-        return call
-
     with ExitStack() as stack:
         for loop, mixin in mixins:
             stack.enter_context(LOOPS.set(loop, "__class__", extended(type(loop), mixin)))
             stack.enter_context(LOOPS.set(loop, "observer", observer))
-        calls = from_lightning(trainer, "trainer.call")
-        stack.enter_context(_HOOKS.wrap(calls, "_call_lightning_module_hook", reporting))
+        stack.enter_context(reporting_hooks(trainer, observer))
         yield
 
 
@@ -286,12 +366,6 @@ def validation_is_unfinished(trainer: pl.Trainer) -> bool:
 def step_fetches_for_itself(fetcher: Any) -> bool:
     """Return whether `training_step` takes `dataloader_iter`."""
     return is_lightning(fetcher, "_DataLoaderIterDataFetcher")
-
-
-def loader_states(trainer: pl.Trainer) -> list[dict[str, Any]]:
-    """Return the positions of the training loaders that keep one."""
-    combined = trainer.fit_loop._combined_loader
-    return [] if combined is None else combined._state_dicts()
 
 
 def forget_loader_states(trainer: pl.Trainer) -> None:

@@ -20,6 +20,7 @@ def step_through_ddp(strategy: Any, around: Callable[..., Any], *args: Any, **kw
         with strategy.precision_plugin.train_step_context():
             output = ddp(*args, **kwargs)
     finally:
+        module.forward = forward
         ddp.require_backward_grad_sync = syncs  # `around` turns it off for a step that has no backward pass
     redirection.on_after_outer_forward(ddp, module)
     return output

@@ -3,6 +3,7 @@
 The functions are pure. Most return a list of batches for each rank.
 """
 
+import heapq
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -158,12 +159,16 @@ def without_padding(shares: Sequence[Batches]) -> list[Batches]:
     return result
 
 
-def parts_of(batches: Sequence[Sequence[Any] | None], ranks: int) -> list[list[Sequence[Any] | None]]:
-    """Split one step's batches, one for each loader. Only ranks that can have a sample of each get a part.
+def by_cost(costs: Sequence[float], ranks: int) -> list[list[int]]:
+    """Give the places of `costs`, the largest first, each to the rank with the least work so far.
 
-    >>> parts_of(["abcde"], 3), parts_of(["ab", "cde"], 3)
-    ([['ab'], ['cd'], ['e']], [['a', 'cd'], ['b', 'e']])
+    >>> by_cost([5, 3, 2, 1], 2)
+    [[0, 3], [1, 2]]
     """
-    count = min(ranks, *(len(batch) for batch in batches if batch is not None))
-    runs = [[None] * count if batch is None else even_runs(batch, count) for batch in batches] if count else []
-    return [list(part) for part in zip(*runs, strict=True)]
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [(0.0, 0, rank) for rank in range(ranks)]
+    for place in sorted(range(len(costs)), key=costs.__getitem__, reverse=True):
+        load, count, rank = loads[0]
+        heapq.heapreplace(loads, (load + costs[place], count + 1, rank))
+        shares[rank].append(place)
+    return shares

@@ -166,6 +166,14 @@ def sampler_of(loader: DataLoader) -> Any:
     return getattr(source, "sampler", source)
 
 
+def samplers_in(source: Any) -> Iterator[Any]:
+    """Yield a batch sampler, its sampler, and so on."""
+    while source is not None:
+        yield source
+        inner = wrapped_sampler(source)
+        source = getattr(source, "sampler", None) if inner is None else inner
+
+
 def with_sampler(loader: DataLoader, sampler: Any) -> DataLoader:
     source = index_sampler(loader)
     if not hasattr(source, "sampler"):

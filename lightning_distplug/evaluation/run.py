@@ -16,6 +16,7 @@ from lightning_distplug.compat.metrics import fingerprinted_metrics, forget_resu
 from lightning_distplug.compat.trainer_state import run_store, strategy_timeout
 from lightning_distplug.component import Groups
 from lightning_distplug.data.fingerprint import Fingerprint
+from lightning_distplug.data.random_state import RandomState
 from lightning_distplug.data.streams import samples_in
 from lightning_distplug.evaluation.assignment import Assignment
 from lightning_distplug.evaluation.buffers import rank_zero_buffers, sync_as_ddp_would
@@ -24,7 +25,7 @@ from lightning_distplug.evaluation.logged_values import EPOCH_VALUES, LoggedValu
 from lightning_distplug.evaluation.own_state import appended_rows_dropped
 from lightning_distplug.evaluation.passes import Pass
 from lightning_distplug.evaluation.predictions import Predictions
-from lightning_distplug.evaluation.random_state import RandomState
+from lightning_distplug.evaluation.random_state import realign
 from lightning_distplug.evaluation.same_samples import SameSamples
 from lightning_distplug.lockstep.calls import Calls
 from lightning_distplug.lockstep.heartbeat import Heartbeat
@@ -50,7 +51,7 @@ class ExactEvaluation:
     same_samples: SameSamples
     _calls: Calls
     _stand_ins: StandIns
-    _random_before: list[list[int]]
+    _random_before: list[dict[str, int]]
 
     def __init__(self, groups: Groups, signals: Signals, options: Options, loop: ObservedLoop) -> None:
         self._loop, self._signals, self._until_teardown = loop, signals, ExitStack()
@@ -206,7 +207,7 @@ class ExactEvaluation:
         type_empty_states(module, [types for types, _ in reports.values()])
         self._checks.compare_loaded([each for _, each in reports.values()])
         if self._calls.sees_raw_calls:
-            self._random.realign(self._channel, self._random_before)
+            realign(self._random, self._channel, self._random_before)
         if self._predictions is not None:
             self._predictions.join([each for _, each in reports.values()])
 

@@ -22,7 +22,7 @@ _FIX = (
     "Use `self.all_gather` or `lightning_distplug.gather`, which take uneven data. For a call in a step, you can set "
     f'`eval_batches="global"` for batches of equal sizes. Or {_STOCK}.'
 )
-_MOVES_ROWS = re.compile(rf"gather|all_?to_?all|{BATCH_OF_PAIRS}")
+_MOVES_ROWS = re.compile(rf"gather|shuffle|all_?to_?all|{BATCH_OF_PAIRS}")
 
 # The group's ranks, or `None` for all; the call's kind, or torch's method with its shapes; whether it is torch's.
 _Call = tuple[tuple[int, ...] | None, str, bool]

@@ -21,7 +21,7 @@ class Signals(Component):
     _loops = 0
 
     def start(self, run: ExitStack) -> None:
-        if self.trainer.world_size > 1:
+        if self.trainer.world_size > 1 or self.trainer.state.fn == "fit":
             run.enter_context(deferred_signals(self.trainer, self._on_terminate, self._on_requeue))
 
     @contextmanager

@@ -58,6 +58,8 @@ class EpochValues:
         self._trainer, self._results, self._channel = trainer, results, channel
         self._warn, self._fingerprint = warn, fingerprint
         self.tally = Tally()
+        # From before a resume: each key's name, reduction, and values with their weights.
+        self.earlier: dict[str, tuple[str, str, list[tuple[float, float]]]] = {}
 
     def merge(self, keys_by_rank: Sequence[Sequence[str]]) -> None:
         """All ranks call this, with the keys that each has yet to merge."""
@@ -73,7 +75,7 @@ class EpochValues:
         for key, parts in merged.items():
             if (metric := metrics.get(key)) is not None:
                 forget_results(metric)
-            value = self._value(parts, reports) if metric is None else metric.compute()
+            value = self._value(key, parts, reports) if metric is None else metric.compute()
             results.set_epoch_value(key, next(iter(parts.values())), value, self._trainer.strategy.root_device, metric)
 
     def _metrics(self, entries: Mapping[str, Entry]) -> dict[str, Metric]:
@@ -94,7 +96,7 @@ class EpochValues:
             share(self._channel, _CALL, None)
         return metrics
 
-    def _value(self, parts: Mapping[int, Entry], reports: Sequence[_Report]) -> Tensor:
+    def _value(self, key: str, parts: Mapping[int, Entry], reports: Sequence[_Report]) -> Tensor:
         parts = self._once(parts, reports)
         tallies = {rank: reports[rank].tally for rank in parts}
         # The rank with the most steps took part in every gather, so it holds what was computed from gathered data.
@@ -110,7 +112,7 @@ class EpochValues:
                     "DDP. Pass `sync_dist=True` to add up the ranks' own, or `rank_zero_only=True` if it is global."
                 )
                 return _reduced([busiest])
-        return _reduced(list(parts.values()))
+        return _reduced(list(parts.values()), self.earlier[key][2] if key in self.earlier else ())
 
     def _once(self, parts: Mapping[int, Entry], reports: Sequence[_Report]) -> Mapping[int, Entry]:
         """Leave out ranks that hold another's samples, unless they made something else of them."""
@@ -165,5 +167,6 @@ def _close(first: float, second: float) -> bool:
     return math.isclose(first, second, rel_tol=1e-5, abs_tol=1e-8) or (math.isnan(first) and math.isnan(second))
 
 
-def _reduced(parts: Sequence[Entry]) -> Tensor:
-    return reduced([(part.value, 1 if part.weight is None else part.weight) for part in parts], parts[0].reduction)
+def _reduced(parts: Sequence[Entry], earlier: Sequence[tuple[float, float]] = ()) -> Tensor:
+    rows = [(part.value, 1 if part.weight is None else part.weight) for part in parts]
+    return reduced([*rows, *earlier], parts[0].reduction)

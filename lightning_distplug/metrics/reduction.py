@@ -49,3 +49,14 @@ def reduced(table: Tensor | Sequence[tuple[float, float]], reduction: str) -> Te
         return sign * (sign * values).masked_fill(absent, -math.inf).amax()
     # In float64 and from float32 values, equal ones stay as they are: a count such as "step" is not rounded down.
     return values.masked_fill(absent, 0).double() @ weights.double() / weights.sum()
+
+
+def weighted_mean(parts: Sequence[tuple[Tensor, float | Tensor]]) -> Tensor:
+    """The same rule for one rank's values on its device, with no wait for it. It is 0 if no part counts."""
+    total = sum(weight for _, weight in parts)
+    terms = [
+        value.masked_fill(weight == 0, 0) * weight if isinstance(weight, Tensor) else value * weight
+        for value, weight in parts
+        if isinstance(weight, Tensor) or weight
+    ]
+    return (sum(terms, torch.zeros_like(parts[0][0])) / (total + (total == 0))).to(parts[0][0].dtype)

@@ -42,9 +42,9 @@ class Fit:
         """Call `function` when the fit ends or fails. The latest is called first."""
         self._undo.callback(function)
 
-    def enter(self, context: AbstractContextManager[Any]) -> None:
-        """Stay inside `context` until the fit ends or fails."""
-        self._undo.enter_context(context)
+    def enter(self, context: AbstractContextManager[Any]) -> Any:
+        """Stay inside `context` until the fit ends or fails, and return what it gives."""
+        return self._undo.enter_context(context)
 
     def set_reducer(self, reducer: Reducer) -> None:
         """Have DDP leave gradients local, and `reducer` exchange them. Call it in the `"gradients"` stage."""

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_distplug.compat.connector import devices_given_to_trainer
 from lightning_distplug.component import Component, Groups
@@ -52,9 +52,16 @@ class DDPMixin(DistPlugMixin, _DDPStrategy):
         exact_train: Whether the training loader's batch is the global batch, so that any rank count gives one
             device's weights.
         exact_predict: Whether `trainer.predict` returns one device's list on every rank, with its `batch_idx`.
-        shard_streams: Whether to shard evaluation streams that do not shard themselves.
+        shard_streams: Whether to split a stream that every rank reads whole. `None` splits it in training, and in
+            evaluation counts it once.
         stall_after: The seconds without progress before a report says which rank holds the job up, or `None` for
             no reports.
+        exact_resume: Whether a resumed fit goes on with the next batch and each rank's random state. If false, it
+            resumes as Lightning does.
+        micro_batch_size: With `exact_train`, the most samples that run at a time. Dropout, BatchNorm and augmentation
+            then give the same model on any rank count.
+        micro_batch_modules: Names (with `*` as a wildcard), classes or class names of submodules. If given, the step
+            runs once, and only these run on micro-batches.
         **kwargs: All that `DDPStrategy` takes, such as `find_unused_parameters`, `start_method` and `timeout`.
     """
 
@@ -68,8 +75,11 @@ class DDPMixin(DistPlugMixin, _DDPStrategy):
         uneven_train: bool = True,
         exact_train: bool = False,
         exact_predict: bool = False,
-        shard_streams: bool = False,
+        shard_streams: bool | None = None,
         stall_after: float | None = 120,
+        exact_resume: bool = True,
+        micro_batch_size: int | None = None,
+        micro_batch_modules: str | Sequence[str | type[nn.Module]] = (),
         **kwargs: Any,
     ) -> None:
         refuse_unknown(list(kwargs), DDPMixin)
@@ -82,6 +92,9 @@ class DDPMixin(DistPlugMixin, _DDPStrategy):
             exact_predict=exact_predict,
             shard_streams=shard_streams,
             stall_after=stall_after,
+            exact_resume=exact_resume,
+            micro_batch_size=micro_batch_size,
+            micro_batch_modules=micro_batch_modules,
         )
         self._planner = Planner(optimizations, on_conflict, self)
         spec = None if devices is None else parse_devices(devices)

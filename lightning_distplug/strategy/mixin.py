@@ -1,7 +1,7 @@
 """What any parallel strategy needs for our evaluation, training and stall report. It calls the components in order."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -19,8 +19,10 @@ from lightning_distplug.evaluation.run import Options
 from lightning_distplug.lockstep.failures import Failures
 from lightning_distplug.lockstep.signals import Signals
 from lightning_distplug.stalls.component import StallReport
-from lightning_distplug.strategy.options import read_choice, read_flag, read_seconds
+from lightning_distplug.strategy.options import read_choice, read_count, read_flag, read_modules, read_seconds
+from lightning_distplug.submodules.selection import Selector
 from lightning_distplug.training.component import Training
+from lightning_distplug.training.options import Options as TrainingOptions
 
 if TYPE_CHECKING:
     _Strategy = ParallelStrategy
@@ -53,18 +55,31 @@ class DistPlugMixin(_Strategy):
         uneven_train: bool,
         exact_train: bool,
         exact_predict: bool,
-        shard_streams: bool,
+        shard_streams: bool | None,
         stall_after: float | None,
+        exact_resume: bool,
+        micro_batch_size: int | None,
+        micro_batch_modules: Sequence[Selector],
     ) -> None:
         self.exact_eval = read_flag("exact_eval", exact_eval)
         self.eval_batches = read_choice("eval_batches", eval_batches, ("auto", "whole", "global"))
         self.uneven_train = read_flag("uneven_train", uneven_train)
         self.exact_train = read_flag("exact_train", exact_train)
         self.exact_predict = read_flag("exact_predict", exact_predict)
-        self.shard_streams = read_flag("shard_streams", shard_streams)
+        self.shard_streams = None if shard_streams is None else read_flag("shard_streams", shard_streams)
         self.stall_after = read_seconds("stall_after", stall_after)
-        for name, default in {"eval_batches": "auto", "exact_predict": False, "shard_streams": False}.items():
-            if not exact_eval and getattr(self, name) != default:
+        self.exact_resume = read_flag("exact_resume", exact_resume)
+        self.micro_batch_size = read_count("micro_batch_size", micro_batch_size)
+        self.micro_batch_modules = read_modules("micro_batch_modules", micro_batch_modules)
+        if self.micro_batch_modules and micro_batch_size is None:
+            raise ValueError("micro_batch_modules needs `micro_batch_size`: the samples that they take at a time.")
+        if micro_batch_size is not None and not exact_train:
+            raise ValueError(
+                f"micro_batch_size={micro_batch_size} cuts a global batch. Set exact_train=True, and give the loader "
+                "the batch size of all devices together."
+            )
+        for name in ("eval_batches", "exact_predict", "shard_streams"):
+            if not exact_eval and getattr(self, name) not in ("auto", False, None):
                 raise ValueError(f"{name}={getattr(self, name)!r} needs exact evaluation. Leave out exact_eval=False.")
         if exact_train and not uneven_train:
             raise ValueError("exact_train=True gives ranks uneven batches. Leave out uneven_train=False.")
@@ -86,9 +101,11 @@ class DistPlugMixin(_Strategy):
         if self.stall_after is not None:
             components.append(StallReport(trainer, groups, self.stall_after))
         if trainer.state.fn == "fit" and self.uneven_train:
-            components.append(Training(trainer, groups, signals, self.exact_train, self._common_parameters))
+            micro = self.micro_batch_size, self.micro_batch_modules
+            training = TrainingOptions(self.exact_train, self.exact_resume, self.shard_streams, *micro)
+            components.append(Training(trainer, groups, signals, training, self._common_parameters))
         if self.exact_eval:
-            options = Options(self.eval_batches, self.exact_predict, self.shard_streams)
+            options = Options(self.eval_batches, self.exact_predict, bool(self.shard_streams))
             components.append(Evaluation(trainer, groups, signals, options))
         return components
 
@@ -110,6 +127,7 @@ class DistPlugMixin(_Strategy):
     setup = forwarded("setup")
     setup_optimizers = forwarded("setup_optimizers")
     on_train_start = forwarded("on_train_start")
+    batch_to_device = forwarded("batch_to_device")
     training_step = forwarded("training_step")
     backward = forwarded("backward")
     optimizer_step = forwarded("optimizer_step")

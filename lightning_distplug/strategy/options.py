@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from lightning.pytorch.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_distplug.submodules.selection import Selector, read_selectors
+
 _SET_BY_LIGHTNING = {"kwargs", "module", "device_ids"}
 
 
@@ -41,3 +43,15 @@ def read_seconds(name: str, value: object) -> float | None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise ValueError(f"{name}={value!r} is not a time. Pass a number of seconds above 0, or None to turn it off.")
     return value
+
+
+def read_count(name: str, value: object) -> int | None:
+    if value is not None and (type(value) is not int or value < 1):
+        raise ValueError(f"{name}={value!r} is not a count of samples. Pass a whole number from 1, or None.")
+    return value
+
+
+def read_modules(name: str, value: object) -> tuple[Selector, ...]:
+    if (selectors := read_selectors(() if value is None else value)) is None:
+        raise TypeError(f"{name}={value!r} names no modules. Pass names such as 'encoder' or 'towers.*', or classes.")
+    return selectors

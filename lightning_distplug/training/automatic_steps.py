@@ -12,23 +12,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_distplug.collectives.agreement import preparing, require_same, share
+from lightning_distplug.collectives.agreement import CollectiveError, preparing, require_same, share
 from lightning_distplug.compat.training_loops import is_accumulating
 from lightning_distplug.lockstep.stand_in import lend, spare
+from lightning_distplug.metrics.reduction import weighted_mean
 from lightning_distplug.training.batch_norm import buffers_kept
 from lightning_distplug.training.graph import blank_loss, is_constant, may_communicate
 from lightning_distplug.training.steps import END, Step, Steps
-from lightning_distplug.training.weights import Accumulation, items_in, share_of_step
+from lightning_distplug.training.weights import Accumulation, Count, Items, items_in
 
+_ITEMS_ADVICE = "Return it from every step, with 0 if there are none."
 _SKIP_ADVICE = "Skip before a step's first collective or after its last, or multiply the loss by 0."
 
 
 class _Outcome(NamedTuple):
     """How one rank's step went."""
 
-    counts: bool  # it has a loss, of a batch of its own
+    weight: float  # of its own samples that have a loss
     has_loss: bool
-    items: float | None
+    items: float | None  # infinite if only its device knows them
     made_calls: bool
     waits: bool
     forecast: int | None
@@ -38,14 +40,32 @@ class AutomaticSteps(Steps):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._accumulation = Accumulation()
+        self.items = Items(self._trainer.strategy.root_device, self._data)
         self._share = self._present = 1.0
         self._fewest_calls = math.inf  # in a step that returned a loss
         self._good_batch: Any = None
-        self._counts_items = self._exact  # until a step shows otherwise
+        self._counts_items = True  # until a step shows otherwise
+        self._window_counts_items: bool | None = None
+        self._losses: list[tuple[Tensor, Count]] = []  # of the step's micro-batches, with their weights
+        self._weight = 0.0  # of these
+        self._own_weight = 0.0  # of the running one
+        self._own_items: Count | None = None  # in the running batch
+        self._step_items: Count | None = None  # in this rank's batches of the step
+        self._all_items: Count | None = None  # in all ranks'
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self._accumulation.state_dict(), "items": self.items.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._accumulation.load_state_dict(state["steps"])
+        self.items.load_state_dict(state["items"])
+        self.keeps_gradients = True
 
     def _run(self, step: Step, batch: Any) -> Any:
         trainer: Any = self._trainer
         self.after_backward()
+        if self.piece.is_first:
+            self._start_step()
         output, batch = self._attempt(step, batch)
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if self._channel.peers and isinstance(loss, Tensor) and is_constant(loss, trainer.optimizers):
@@ -57,28 +77,66 @@ class AutomaticSteps(Steps):
             self._good_batch = batch if self._calls.count else None
         elif self._channel.peers:
             output = self._catch_up(step)
+        self._count(output if self.is_real and not self.skipped else None)
+        if self.piece.is_last:
+            output = self._agree(step, batch, output)
+            self.skipped &= not self._weight
+        else:
+            self._weigh(None)
+            self.nothing_to_learn = output is None
+        if output is None:
+            return blank_loss(trainer.lightning_module, trainer.strategy.root_device, with_zeros=self._is_static)
+        return output
 
+    def _start_step(self) -> None:
+        index = self._trainer.fit_loop.batch_idx
+        is_first = index % self._trainer.accumulate_grad_batches == 0 and not self.keeps_gradients
+        self._accumulation.start(index, is_first)
+        if is_first:
+            self.items.start_window()
+            self._window_counts_items = None
+        self._losses, self._weight, self._step_items, self._all_items = [], 0.0, None, None
+        self.keeps_gradients = False
+
+    def _count(self, output: Any) -> None:
+        """Note the running batch, if it has the `output` of a loss that counts."""
         with preparing(self._channel, END):
-            items = items_in(output) if self._exact else None
-        counts, made_calls = self.is_real and not self.skipped, self._calls.count > 0
-        waits = not counts or made_calls or items is not None or self._counts_items
-        self._decisions.start(END, (counts, not self.skipped, items, made_calls, waits, self.forecast))
-        index = trainer.fit_loop.batch_idx
-        self._accumulation.start(index, index % trainer.accumulate_grad_batches == 0)
-        outcomes = self._outcomes() if waits else None
-        self._weigh(outcomes if outcomes and all(each.waits for each in outcomes) else None)
+            items = self._own_items = items_in(output)
+            if output is not None and self._weight and (items is None) != (self._step_items is None):
+                raise ValueError(f"only some micro-batches return `num_items`. {_ITEMS_ADVICE}")
+        if output is None:
+            self._own_weight = 0.0
+            return
+        self._own_weight = self.piece.samples if self._exact else 1
+        self._weight += self._own_weight
+        if items is not None:
+            self._step_items = items if self._step_items is None else self._step_items + items
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if not (self.piece.is_first and self.piece.is_last) and isinstance(loss, Tensor):
+            self._losses.append((loss.detach(), self._own_weight if items is None else items))
 
+    def _agree(self, step: Step, batch: Any, output: Any) -> Any:
+        """Start the step's round, and return what this rank's backward pass is to start from."""
+        trainer: Any = self._trainer
+        items = math.inf if isinstance(self._step_items, Tensor) else self._step_items
+        made_calls = self._calls.count > 0
+        waits = not self._weight or made_calls or items is not None or self._counts_items
+        self._decisions.start(END, (self._weight, not self.skipped, items, made_calls, waits, self.forecast))
+        self.mean_loss = weighted_mean(self._losses) if self._losses else None
+        outcomes = self._outcomes() if waits else None
+        known = outcomes if outcomes and all(each.waits for each in outcomes) else None
+        self._weigh(known)
+        if known and self._counts_items:
+            total = sum(each.items or 0 for each in known) * self._data.size / self._channel.size
+            own = 0.0 if self._step_items is None else self._step_items
+            self._all_items = self.items.sum_on_device(own) if math.isinf(total) else total
         if not self._present:
             # The gradients that earlier steps have accumulated still have to be averaged.
             self.nothing_to_learn = self._accumulation.is_empty or is_accumulating(trainer) or self._is_static
             if self.nothing_to_learn:
                 trainer.strategy.model.require_backward_grad_sync = False
-            output = None
-        elif outcomes and all(each.waits for each in outcomes) and _may_miss_calls(outcomes):
-            output = self._with_graph_on_all_ranks(step, batch, output)
-        if output is None:
-            return blank_loss(trainer.lightning_module, trainer.strategy.root_device, with_zeros=self._is_static)
-        return output
+            return None
+        return self._with_graph_on_all_ranks(step, batch, output) if known and _may_miss_calls(known) else output
 
     @property
     def _is_static(self) -> bool:
@@ -87,26 +145,39 @@ class AutomaticSteps(Steps):
 
     def _outcomes(self) -> list[_Outcome]:
         outcomes = [_Outcome(*each) for each in self._decisions.notes()]
-        given = {rank: each.items is not None for rank, each in enumerate(outcomes) if each.counts}
-        kinds = {rank: "returned" if has else "missing" for rank, has in given.items()}
-        require_same("num_items", kinds, "Return it from every step, with 0 if there are none.")
+        given = {rank: each.items is not None for rank, each in enumerate(outcomes) if each.weight}
+        require_same(
+            "num_items", {rank: "returned" if has else "missing" for rank, has in given.items()}, _ITEMS_ADVICE
+        )
         self._counts_items = any(given.values())
+        if given and self._window_counts_items not in (None, self._counts_items):
+            raise CollectiveError(f"Only some batches of an optimizer step return `num_items`. {_ITEMS_ADVICE}")
+        if given:
+            self._window_counts_items = self._counts_items
         return outcomes
 
     def _weigh(self, known: Sequence[_Outcome] | None) -> None:
-        """Set this rank's share, and the fraction of the step that has a loss, from what every rank knows."""
+        """Set this batch's share, and the fraction of the step that has a loss, from what every rank knows."""
         weights = self._weights()
-        counts = [bool(each) for each in weights] if known is None else [each.counts for each in known]
-        if known is not None and self._counts_items:
-            weights = [(each.items or 0) * each.counts for each in known]
-        whole = sum(weights) if self._exact else len(weights)
-        self._present = sum(weight * has for weight, has in zip(weights, counts, strict=True)) / (whole or 1)
-        own = share_of_step(weights, self._rank) if self._exact else weights[self._rank]
-        self._share = own if self.is_real and not self.skipped else 0.0
+        whole = (sum(weights) if self._exact else len(weights)) or 1
+        self._present = sum(weights if known is None else [each.weight for each in known]) / whole
+        self._share = self._own_weight * len(weights) / whole
+        if self._step_items is not None or (known and self._counts_items):
+            self._present = float(self._present > 0)  # the items' total makes up for what is missing
 
     def before_backward(self, loss: Tensor) -> Tensor:
-        factor = self._accumulation.rescale(self._trainer.lightning_module, self._present)
-        return self._scaled(loss, factor * self._share)
+        module, own = self._trainer.lightning_module, self._own_items
+        factor: Count = self._accumulation.rescale(module, self._present) * self._share
+        if self._all_items is not None:
+            factor, self._all_items = self.items.last_weight(module, 0.0 if own is None else own, self._all_items), None
+        elif own is not None:
+            factor = self.items.early_weight(own)
+        else:
+            return self._scaled(loss, factor)
+        # DDP divides by the rank count, and Lightning by the batches of an optimizer step.
+        return self._scaled(
+            loss, 0.0 if own is None else factor * (self._data.size * self._trainer.accumulate_grad_batches)
+        )
 
     def in_backward(self) -> AbstractContextManager[None]:
         """Activation checkpointing runs the forward pass again in there."""

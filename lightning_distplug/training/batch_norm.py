@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_distplug.compat.training import STATISTICS, batch_norms
+
 
 @contextmanager
 def rows_withheld(module: nn.Module) -> Iterator[None]:
@@ -53,3 +55,12 @@ def buffers_kept(module: nn.Module) -> Iterator[None]:
     for owner, name, buffer, content in before:
         setattr(owner, name, buffer)
         buffer.data.copy_(content)  # autograd need not know: BatchNorm saves them, but does not read them in training
+
+
+@contextmanager
+def running_statistics_kept(module: nn.Module) -> Iterator[None]:
+    """BatchNorm still normalises by the batch's own."""
+    with ExitStack() as stack:
+        for layer in batch_norms(module).values():
+            stack.enter_context(STATISTICS.entries(vars(layer), track_running_stats=False))
+        yield

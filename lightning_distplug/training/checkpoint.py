@@ -1,4 +1,4 @@
-"""Where training is in its data, put into a checkpoint and back."""
+"""Training's entry in a checkpoint, and Lightning's own resume for a checkpoint that has no place in it."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import lightning.pytorch as pl
 from lightning.pytorch.utilities import rank_zero_warn
 
 KEY = "distplug_training"
-VERSION = 1
+VERSION = 2
 
 _LOADERS = "combined_loader"  # Lightning's key for the loaders' states
 _VALIDATION = "epoch_loop.val_loop.batch_progress"
@@ -53,8 +53,7 @@ def choose_loader_states(checkpoint: dict[str, Any], trainer: pl.Trainer) -> Non
     elif mid_epoch:
         raise ValueError(
             f"The checkpoint has the loaders' positions of {len(by_rank)} ranks in mid-epoch, which say nothing about "
-            f"{trainer.world_size}. Resume on {len(by_rank)}, or from a checkpoint of an epoch's end. A run with "
-            "`DistPlugStrategy(exact_train=True)` resumes on any rank count."
+            f"{trainer.world_size}. Resume on {len(by_rank)}, or from a checkpoint of an epoch's end."
         )
     else:
         drop_loader_states(checkpoint)

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import lightning.pytorch as pl
@@ -12,6 +13,7 @@ from lightning_distplug.compat.training_loops import logger_step, validation_tim
 from lightning_distplug.lockstep.rounds import Round
 from lightning_distplug.lockstep.signals import TERMINATE, Signals
 from lightning_distplug.metrics.step_values import StepValues
+from lightning_distplug.training.whole_streams import Reading, require_same_streams
 
 
 class Decisions:
@@ -23,7 +25,15 @@ class Decisions:
         had_late_values: Whether a hook after `training_step` has ever logged one, on any rank.
     """
 
-    def __init__(self, trainer: pl.Trainer, channel: Channel, signals: Signals, results: LocalResults) -> None:
+    def __init__(
+        self,
+        trainer: pl.Trainer,
+        channel: Channel,
+        signals: Signals,
+        results: LocalResults,
+        readings: Callable[[], list[Reading]],
+    ) -> None:
+        self._readings = readings
         self._trainer, self._channel, self._signals, self._results = trainer, channel, signals, results
         self.should_stop = self.validation_is_due = self.merged_values = self.had_late_values = False
         self.signals = 0
@@ -39,7 +49,7 @@ class Decisions:
     def start(self, place: str, note: Any = None, value: Any = None) -> None:
         trainer, values = self._trainer, self._take_values()
         pending = self._signals.pending | TERMINATE * trainer.received_sigterm
-        own = bool(trainer.should_stop), pending, validation_time_is_up(trainer), note
+        own = bool(trainer.should_stop), pending, validation_time_is_up(trainer), self._readings(), note
         late = None if self._late is None else (self._late[0].announced, self._late[1])
         self._open = Round(self._channel, place, own, (value, values.announced, late)), values
 
@@ -55,7 +65,8 @@ class Decisions:
     def finish(self) -> list[Any]:
         assert self._open is not None
         (current, step_values), self._open = self._open, None
-        stops, signals, dues, _ = zip(*current.notes(), strict=True)
+        stops, signals, dues, readings, _ = zip(*current.notes(), strict=True)
+        require_same_streams(readings)
         self.should_stop, self.validation_is_due = any(stops), any(dues)
         self.signals = functools.reduce(operator.or_, signals)
         if self.should_stop:

@@ -1,9 +1,8 @@
-"""Exact training: rank 0 draws the global batches, a little ahead of the loaders, and each rank gets its part."""
+"""Exact training: rank 0 draws the global batches, a little ahead of the loaders, and each rank gets its pieces."""
 
 import itertools
 import math
 import pickle
-import random
 import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -11,37 +10,36 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
-import numpy as np
 import torch
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.utilities import rank_zero_warn
-from lightning.pytorch.utilities.seed import isolate_rng
-from torch import nn
 
 from lightning_distplug.collectives.agreement import preparing, require_same, send_each, share
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.collectives.group import Group, world_size
 from lightning_distplug.collectives.payload.pickling import pickled
 from lightning_distplug.collectives.permutation import derive_seed
 from lightning_distplug.compat.loaders import with_attributes, with_index_sampler
 from lightning_distplug.compat.trainer_state import shards_data
+from lightning_distplug.compat.training import batch_norms
 from lightning_distplug.compat.training_loops import forget_loader_states
+from lightning_distplug.data.cuts import Cut, Cutter, Pieces
 from lightning_distplug.data.global_batches import GlobalBatches, OwnParts, obstacle
-from lightning_distplug.data.plan import even_runs, parts_of
+from lightning_distplug.data.lengths import lengths_of
+from lightning_distplug.data.random_state import RandomState
+from lightning_distplug.data.seeded import SeededDataset, SeededKeys
 from lightning_distplug.data.shard import original_of
+from lightning_distplug.training.options import Options
+from lightning_distplug.training.passes import BasePass
 
 _CALL = "exact_train"
 _STEPS_AT_ONCE = 32
-_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
-_DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout
 
 
 class _Part(NamedTuple):
     """One rank's part in one step."""
 
-    indices: Sequence[Sequence[Any] | None]  # for each loader
-    samples: int  # of the global batch
-    ranks: int  # that have a part of it; the others stand in
+    cut: Cut
+    keys: Sequence[Sequence[Any] | None]  # for each loader, those of each batch that it is to load
     checksum: int  # of the epoch's global batches, up to this one
 
 
@@ -53,39 +51,94 @@ class Order:
         self.sampler_seeds: list[int | None] = []  # of generators that the samplers were given
         self.epoch = self.epoch_offset = self.steps = self.checksum = 0
 
+    def seed_of_step(self, batch_idx: int) -> int:
+        return derive_seed(self.seed, self.epoch, batch_idx)
+
+
+class _Queue(deque[Any]):
+    """An index sampler that is filled as training goes on."""
+
+    def __iter__(self) -> Iterator[Any]:
+        while self:
+            yield self.popleft()
+
+
+class DealtPass(BasePass):
+    """Loads what one loader is dealt."""
+
+    def __init__(self, view: Any, source: GlobalBatches, is_seeded: bool) -> None:
+        self._source, self._keys, self._steps = source, _Queue(), deque[tuple[_Part, int]]()
+        dataset = SeededDataset(view.dataset) if is_seeded else view.dataset
+        self.loader = with_attributes(
+            with_index_sampler(view, self._keys), dataset=dataset, generator=torch.Generator()
+        )
+
+    def __len__(self) -> int:
+        return len(self._source.source)
+
+    def batches(self) -> Iterator[Pieces]:
+        # Lightning starts an iterator before it knows the epoch and the step.
+        return self._loaded(iter(self.loader)) if self._steps else iter(())
+
+    def start_epoch(self, worker_seed: int) -> None:
+        self._keys.clear()
+        self._steps.clear()
+        self.loader.generator.manual_seed(worker_seed)
+
+    def deal(self, part: _Part, keys: Sequence[Any]) -> None:
+        self._keys.extend(keys)
+        self._steps.append((part, len(keys)))
+
+    def _loaded(self, batches: Iterator[Any]) -> Iterator[Pieces]:
+        is_first = True
+        while self._steps:
+            part, count = self._steps.popleft()
+            loaded = list(itertools.islice(batches, count))
+            if is_first and len(self._keys) > sum(count for _, count in self._steps):
+                raise ValueError(
+                    "exact_train: the training loader does not draw from its `batch_sampler` when it is iterated, so "
+                    "every rank would load the whole batch. Use a plain DataLoader."
+                )
+            is_first = False
+            yield Pieces(part.cut, loaded, part.checksum)
+
 
 class GlobalBatchFeed:
-    def __init__(self, trainer: pl.Trainer, group: Group) -> None:
-        self._trainer, self._group = trainer, group
+    """
+    Attributes:
+        restored: Whether `order` comes from a checkpoint, and has not been used yet.
+        obstacle: Why the loaders' batches cannot be dealt by their indices.
+    """
+
+    def __init__(self, trainer: pl.Trainer, channel: Channel, data: Channel, options: Options) -> None:
+        self._trainer, self._channel, self._data, self._options = trainer, channel, data, options
         self.order = Order()
-        self.restored = False  # whether `order` comes from a checkpoint, and has not been used yet
+        self.restored = False
+        self.obstacle: str | None = None
         self._sources: list[GlobalBatches] = []
-        self._samplers: list[OwnParts] = []
+        self._views: list[OwnParts] = []
+        self._passes: list[DealtPass] = []
+        self._lengths: Any = None
         self._combination = ""
-        self._lookahead = 0
+        self._lookahead = self._unfetched = 0
         self._upcoming: Iterator[list[_Part]] | None = None
-        self._dealt: deque[_Part] = deque()
-        self._queues: list[deque[Sequence[Any]]] = []
 
     @property
-    def splits(self) -> bool:
-        return bool(self._samplers)
+    def deals(self) -> bool:
+        return bool(self._sources)
 
     def prepare_loaders(self, given: list[Any], combination: str) -> list[Any] | None:
-        """Return loaders that load this rank's parts, or `None` if they must be left to Lightning."""
+        """Return the loaders that the user is to see, or `None` if they must be left to Lightning."""
         loaders = [original_of(each) for each in given]
-        self._sources, self._samplers, self._combination = [], [], combination
-        channel = Channel(self._group)
+        self._sources, self._views, self._passes, self._combination = [], [], [], combination
         own_obstacle = self._obstacle(loaders)
         sizes = "" if own_obstacle else ", ".join(f"{sized_len(each.dataset)} samples" for each in loaders)
         ahead = 0 if own_obstacle else max(each.num_workers * (each.prefetch_factor or 0) for each in loaders)
-        notes = share(channel, _CALL, (own_obstacle, sizes, ahead, torch.initial_seed()))
-        if reason := next(filter(None, (note[0] for note in notes)), None):
-            if channel.size > 1:
-                rank_zero_warn(
-                    f"exact_train cannot split the training loader: {reason}. Each rank loads whole batches, weighted "
-                    "by their samples, so the result depends on the rank count, and a resume does not find its place."
-                )
+        notes = share(self._channel, _CALL, (own_obstacle, sizes, ahead, torch.initial_seed()))
+        if self.order.seed is None:
+            self.order.seed = notes[0][3]
+        self.obstacle = next(filter(None, (note[0] for note in notes)), None)
+        if self.obstacle:
             return None
         require_same(
             "The training data",
@@ -93,40 +146,62 @@ class GlobalBatchFeed:
             "Give all ranks the same loaders, or set `use_distributed_sampler=False` if each has its own share.",
         )
         self._lookahead = max(note[2] for note in notes) + 3
-        if self.order.seed is None:
-            self.order.seed = notes[0][3]
+        self._lengths = lengths_of(loaders[0]) if self._options.cuts_by_length(loaders) else None
         forget_loader_states(self._trainer)
-        return [self._prepared(loader, channel) for loader in loaders]
+        self._sources = [GlobalBatches(each) for each in loaders]
+        self._views = [OwnParts(each, self._data.me, self._data.size) for each in self._sources]
+        return [
+            with_attributes(with_index_sampler(loader, view), _distplug_original=loader)
+            for loader, view in zip(loaders, self._views, strict=True)
+        ]
 
     def _obstacle(self, loaders: list[Any]) -> str | None:
-        if not shards_data(self._trainer) and self._trainer.world_size > 1:
+        if reason := next(filter(None, map(obstacle, loaders)), None):
+            return reason
+        if not shards_data(self._trainer) and self._data.peers:
             return "`use_distributed_sampler=False` says that each rank has its own share"
         if self._trainer.overfit_batches:  # type: ignore[attr-defined]
             return "`overfit_batches` replaces its sampler"
-        if reason := next(filter(None, map(obstacle, loaders)), None):
-            return reason
         if len(loaders) > 1 and None in map(sized_len, loaders):
             return "it combines loaders of unknown length"
         return None
 
-    def _prepared(self, loader: Any, channel: Channel) -> Any:
-        self._sources.append(GlobalBatches(loader))
-        self._samplers.append(OwnParts(self._sources[-1], channel.me, channel.size))
-        self._samplers[-1].queue = deque()  # Lightning starts an iterator before it knows the epoch and the step
-        # A generator that all ranks seeded alike would give their workers the same random draws.
-        generator = loader.generator
-        if generator is not None:
-            generator = torch.Generator(generator.device).manual_seed(derive_seed(generator.initial_seed(), channel.me))
-        twin = with_index_sampler(loader, self._samplers[-1])
-        return with_attributes(twin, _distplug_original=loader, generator=generator)
+    def passes_for(self, views: list[Any]) -> list[DealtPass]:
+        is_seeded = self._options.micro_batch_size is not None
+        self._passes = [DealtPass(*each, is_seeded) for each in zip(views, self._sources, strict=True)]
+        return self._passes
 
-    def after_setup(self) -> None:
-        for sampler in self._samplers:
-            sampler.queue = None
+    def cutter(self, batch_size: int | None) -> Cutter:
+        """BatchNorm needs two samples. A short batch is spared parts of one anyway, as a full one's fit in memory."""
+        ranks, layers = self._data.size, batch_norms(self._trainer.lightning_module).values()
+        needs_two = any(not isinstance(each, torch.nn.SyncBatchNorm) and each.training for each in layers)
+        least = 2 if needs_two or (batch_size or 0) >= 2 * ranks else 1
+        return Cutter(ranks, self._options.micro_batch_size, bool(self._options.micro_batch_modules), least)
 
-    @contextmanager
-    def starting_epoch(self) -> Iterator[None]:
-        """Deal from the step that Lightning's counters name. The iterators that start meanwhile get the parts."""
+    def start_epoch(self) -> None:
+        """Deal from the step that Lightning's counters name."""
+        trainer, order = self._trainer, self.order
+        start = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        expected = (order.steps, order.checksum) if start and self.restored and self.deals else None
+        if expected:  # after `max_steps`, Lightning counts an epoch as over that goes on here
+            order.epoch_offset = trainer.current_epoch - order.epoch
+        elif start and self.deals:
+            rank_zero_warn("exact_train resumes in mid-epoch from a run without it, so the epoch's batches are others.")
+        order.epoch, order.steps, self.restored = trainer.current_epoch - order.epoch_offset, start, False
+        if not self.deals:
+            return
+        own = [None if each.generator is None else each.generator.initial_seed() for each in self._sources]
+        if len(order.sampler_seeds) != len(own):
+            order.sampler_seeds = share(self._channel, _CALL, own)[0]
+        seeds = [derive_seed(order.seed if seed is None else seed, at) for at, seed in enumerate(order.sampler_seeds)]
+        self._upcoming, self._unfetched = self._steps(seeds, start, expected), 0
+        for view, each, seed in zip(self._views, self._passes, seeds, strict=True):
+            view.epoch_and_seed = order.epoch, seed
+            each.start_epoch(derive_seed(seed, self._data.me, order.epoch, start))
+        self._deal()
+
+    def follow_lightnings_resume(self) -> None:
+        """Mend the counters that Lightning has restored by itself."""
         trainer, order = self._trainer, self.order
         loop = trainer.fit_loop.epoch_loop
         progress = loop.batch_progress
@@ -135,111 +210,86 @@ class GlobalBatchFeed:
             progress.reset_on_run()
             loop.restarting = False
         if progress.current.ready < trainer.num_training_batches and not progress.is_last_batch:
-            # A checkpoint has no gradients, so the steps that had only accumulated are run again.
+            # Its checkpoint has no gradients, so the steps that had only accumulated are run again.
             progress.increment_by(-(progress.current.ready % trainer.accumulate_grad_batches))
-        start = progress.current.ready
-        expected = (order.steps, order.checksum) if start and self.restored else None
-        if expected:  # after `max_steps`, Lightning counts an epoch as over that goes on here
-            order.epoch_offset = trainer.current_epoch - order.epoch
-        elif start:
-            rank_zero_warn("exact_train resumes in mid-epoch from a run without it, so the epoch's batches are others.")
-        order.epoch, order.steps, self.restored = trainer.current_epoch - order.epoch_offset, start, False
-        own = [None if each.generator is None else each.generator.initial_seed() for each in self._sources]
-        if len(order.sampler_seeds) != len(own):
-            order.sampler_seeds = share(Channel(self._group), _CALL, own)[0]
-        seeds = [derive_seed(order.seed if seed is None else seed, at) for at, seed in enumerate(order.sampler_seeds)]
-        self._upcoming = itertools.islice(self._steps(seeds, expected), start, None)
-        self._dealt, self._queues = deque(), [deque() for _ in self._samplers]
-        self._deal()
-        for sampler, queue, seed in zip(self._samplers, self._queues, seeds, strict=True):
-            sampler.queue, sampler.epoch_and_seed = queue, (order.epoch, seed)
-        try:
-            yield
-        finally:
-            self.after_setup()
 
     def before_fetch(self) -> None:
-        if self._upcoming is not None and len(self._dealt) < self._lookahead:
+        if self._upcoming is not None and self._unfetched < self._lookahead:
             self._deal()
 
-    def after_fetch(self) -> list[int]:
-        """Return each rank's number of samples that count in the batch just fetched."""
-        if any(len(queue) >= len(self._dealt) for queue in self._queues):
-            raise ValueError(
-                "exact_train: the training loader does not draw from its `batch_sampler` when it is iterated, so every "
-                "rank would load the whole batch. Use a plain DataLoader."
-            )
-        part = self._dealt.popleft()
-        self.order.steps, self.order.checksum = self.order.steps + 1, part.checksum
-        return [*map(len, even_runs(range(part.samples), part.ranks)), *[0] * (world_size(self._group) - part.ranks)]
+    def after_fetch(self, checksum: int) -> None:
+        self._unfetched -= 1
+        self.order.steps, self.order.checksum = self.order.steps + 1, checksum
 
     def _deal(self) -> None:
         assert self._upcoming is not None
-        channel, count = Channel(self._group), self._lookahead + _STEPS_AT_ONCE
+        channel, count = self._data, self._lookahead + _STEPS_AT_ONCE
         with preparing(channel, _CALL):
             steps = list(itertools.islice(self._upcoming, count)) if channel.me == 0 else []
             messages = [pickled([step[rank] for step in steps], "an index") for rank in range(channel.size)]
         parts: list[_Part] = pickle.loads(send_each(channel, _CALL, messages)[0])
         if len(parts) < count:
             self._upcoming = None
-        self._dealt += parts
-        for place, queue in enumerate(self._queues):
-            queue.extend(indices for part in parts if (indices := part.indices[place]) is not None)
+        self._unfetched += len(parts)
+        for part in parts:
+            for each, keys in zip(self._passes, part.keys, strict=True):
+                if keys is not None:
+                    each.deal(part, keys)
 
-    def _steps(self, seeds: list[int], expected: tuple[int, int] | None) -> Iterator[list[_Part]]:
-        """Yield each rank's part of each step of the epoch."""
+    def _steps(self, seeds: list[int], start: int, expected: tuple[int, int] | None) -> Iterator[list[_Part]]:
+        """Yield each rank's part of each step of the epoch, after the first `start`."""
         cycles = self._combination == "max_size_cycle" and len(self._sources) > 1
         batches = [
             each.of_epoch(self.order.epoch, seed, cycles) for each, seed in zip(self._sources, seeds, strict=True)
         ]
         steps = itertools.zip_longest(*batches) if self._combination == "max_size" else zip(*batches, strict=False)
-        limit, ranks, checksum = self._trainer.num_training_batches, world_size(self._group), 0
-        for number, step in enumerate(itertools.islice(steps, int(limit) if math.isfinite(limit) else None), 1):
+        limit, checksum = self._trainer.num_training_batches, 0
+        cutter = self.cutter(min(getattr(each.source, "batch_size", None) or 0 for each in self._sources))
+        for batch_idx, step in enumerate(itertools.islice(steps, int(limit) if math.isfinite(limit) else None)):
             checksum = zlib.crc32(repr(step).encode(), checksum)
-            if expected and number == expected[0] and checksum != expected[1]:
+            if expected and batch_idx + 1 == expected[0] and checksum != expected[1]:
                 rank_zero_warn(
                     "exact_train resumes with other batches than the checkpoint's run had, so this epoch repeats some "
                     "samples and misses others. Keep the data and the batch size, and have the sampler's order depend "
                     "only on `set_epoch` and the global random state."
                 )
-            if not (parts := parts_of(step, ranks)):
-                raise ValueError("the batch sampler has yielded an empty batch. Leave such batches out.")
-            sizes = [[len(each) for each in part if each is not None] for part in parts]
-            if any(
-                size[0] * other != sizes[0][0] * own
-                for size in sizes
-                for other, own in zip(sizes[0], size, strict=True)
-            ):
-                rank_zero_warn(
-                    "exact_train splits the combined loaders' batches in different proportions, which one weight for "
-                    "each rank cannot undo. Use equal batch sizes, or multiples of the rank count."
-                )
-            stand_ins = [[None if each is None else each[:1] for each in step]] * (ranks - len(parts))
-            whole = sum(size[0] for size in sizes), len(parts), checksum
-            yield [_Part(part, *whole) for part in parts + stand_ins]
+            if batch_idx >= start:
+                yield parts_of(step, cutter, self._lengths, self.order.seed_of_step(batch_idx), checksum)
 
     @contextmanager
     def own_random_draws(self) -> Iterator[None]:
         """Give each rank its own noise for an epoch's steps. Outside them, ranks that were seeded alike stay alike."""
         trainer = self._trainer
-        with isolate_rng():
-            seed = derive_seed(torch.initial_seed(), trainer.global_rank, trainer.current_epoch, trainer.global_step)
-            torch.manual_seed(seed)
-            np.random.seed(seed % 2**32)
-            random.seed(seed)
+        with (random := RandomState(trainer.strategy.root_device)).kept():
+            random.seed(derive_seed(torch.initial_seed(), self._data.me, trainer.current_epoch, trainer.global_step))
             yield
 
 
-def warn_about_layers(module: nn.Module) -> None:
-    """Name the layers whose result depends on how a batch is split."""
-    layers = [(name, layer) for name, layer in module.named_modules() if layer.training]
-    if found := [name for name, layer in layers if isinstance(layer, _BATCH_NORMS)]:
+def parts_of(
+    step: Sequence[Sequence[Any] | None], cutter: Cutter, lengths: Any, seed: int, checksum: int
+) -> list[_Part]:
+    """Plan one step, which has a global batch or `None` for each loader."""
+    places = [place for place, batch in enumerate(step) if batch is not None]
+    batches = [batch for batch in step if batch is not None]
+    if not all(counts := list(map(len, batches))):
+        raise ValueError("the batch sampler has yielded an empty batch. Leave such batches out.")
+    seeds = [derive_seed(seed, place) for place in places]
+    parts = []
+    for rank, (cut, loads) in enumerate(cutter(counts, None if lengths is None else lengths[batches[0]])):
+        keys: list[Any] = [None] * len(step)
+        for place, batch, runs, own_seed in zip(places, batches, loads, seeds, strict=True):
+            keys[place] = [[batch[position] for position in run] for run in runs]
+            if cutter.micro_batch_size is not None:
+                keys[place] = [SeededKeys(*each, own_seed) for each in zip(keys[place], runs, strict=True)]
+        if len(counts) > 1 and rank < cut.ranks and cutter.micro_batch_size is None:
+            _warn_about_proportions([len(runs[0]) for runs in loads], counts)
+        parts.append(_Part(cut, keys, checksum))
+    return parts
+
+
+def _warn_about_proportions(sizes: Sequence[int], counts: Sequence[int]) -> None:
+    if any(size * counts[0] != sizes[0] * count for size, count in zip(sizes, counts, strict=True)):
         rank_zero_warn(
-            f"exact_train: {found[0]!r} is a BatchNorm, whose statistics cover one rank's part of a batch, so the "
-            "result depends on the rank count. Set `Trainer(sync_batchnorm=True)`."
-        )
-    if found := [name for name, layer in layers if isinstance(layer, _DROPOUTS) and layer.p > 0]:
-        rank_zero_warn(
-            f"exact_train: {found[0]!r} draws dropout masks on each rank, so runs on different rank counts are alike "
-            "in distribution, not in their weights."
+            "exact_train splits the combined loaders' batches in different proportions, which one weight for "
+            "each rank cannot undo. Use equal batch sizes, or multiples of the rank count."
         )

@@ -1,7 +1,7 @@
 """What a loss's graph reaches, and backward passes that teach nothing but make every collective of a real one."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.optim import Optimizer
 
 from lightning_distplug.compat.training import awaits_gradients
+
+_ARITHMETIC = tuple(f"{name}Backward" for name in ("Add", "Sub", "Neg", "Mul", "Div", "Sum", "Mean", "ToCopy"))
 
 
 def blank_loss(module: nn.Module, device: torch.device, with_zeros: bool) -> Tensor:
@@ -93,10 +95,21 @@ def drop_nans(loss: Tensor) -> None:
             node.register_hook(cleaned)
 
 
-def _nodes(loss: Tensor) -> Iterator[Any]:
+def drop_nans_of_empty_mean(loss: Tensor, is_empty: Tensor) -> None:
+    """The same if only the device knows whether `loss` is a mean over nothing. Only its last arithmetic is cleaned."""
+
+    def cleaned(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
+        return tuple(each if each is None else each.masked_fill(is_empty, 0) for each in gradients)
+
+    for node in _nodes(loss, lambda node: node.name().startswith(_ARITHMETIC)):
+        if node.name().startswith(("MulBackward", "DivBackward")):
+            node.register_hook(cleaned)
+
+
+def _nodes(loss: Tensor, is_wanted: Callable[[Any], bool] = lambda node: True) -> Iterator[Any]:
     seen, waiting = set(), [loss.grad_fn]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
+        if (node := waiting.pop()) is not None and node not in seen and is_wanted(node):
             seen.add(node)
             yield node
             for each, _ in node.next_functions:

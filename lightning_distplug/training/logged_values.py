@@ -1,20 +1,24 @@
 """Merge a training epoch's values. Checkpoints, early stopping and plateau schedulers go by rank 0's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import lightning.pytorch as pl
+import torch
 from torch import Tensor
 
 from lightning_distplug.collectives.agreement import share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.compat.results import LocalResults
+from lightning_distplug.compat.resuming import monitored_values
 from lightning_distplug.metrics.epoch_values import EpochValues, Tally
+from lightning_distplug.metrics.reduction import reduced
 from lightning_distplug.warn_once import WarnOnce
 
 
 class LoggedValues:
     def __init__(self, trainer: pl.Trainer, channel: Channel, results: LocalResults) -> None:
-        self._channel, self._results = channel, results
+        self._trainer, self._channel, self._results = trainer, channel, results
         self._epoch = EpochValues(trainer, results, channel, WarnOnce())
         self._merging = self._at_epoch_end = False
         results.before_read = self._before_read
@@ -24,10 +28,28 @@ class LoggedValues:
         return self._epoch.tally
 
     def start_epoch(self) -> None:
-        self._epoch.tally = Tally()
+        self._epoch.tally, self._epoch.earlier = Tally(), {}
+
+    def so_far(self) -> dict[str, Any]:
+        """Return this rank's part in the epoch's values from steps, for a checkpoint."""
+        own: dict[str, Any] = {
+            key: [entry.name, entry.reduction, [(entry.value, entry.weight)]]
+            for key, entry in self._results.entries_from_steps().items()
+        }
+        for key, (name, reduction, rows) in self._epoch.earlier.items() if self._channel.me == 0 else ():
+            own.setdefault(key, [name, reduction, []])[2] += rows
+        return own
+
+    def go_on_from(self, by_rank: Sequence[dict[str, Any]]) -> None:
+        for each in by_rank:
+            for key, (name, reduction, rows) in each.items():
+                self._epoch.earlier.setdefault(key, (name, reduction, []))[2].extend(rows)
 
     def end_steps(self, exchanged_data: bool) -> None:
         self.tally.exchanged_data, self._at_epoch_end = exchanged_data, True
+        for key, (name, reduction, rows) in self._epoch.earlier.items():  # a resumed epoch may have had no step
+            value = reduced(rows, reduction).to(self._trainer.strategy.root_device, torch.float32)
+            monitored_values(self._trainer).update(dict.fromkeys([name, key.partition(".")[2]], value))
         self.merge()
 
     def end_epoch(self) -> None:

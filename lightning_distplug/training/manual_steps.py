@@ -30,10 +30,10 @@ class ManualSteps(Steps):
                     self._attempt(step, self._batch)
         finally:
             self._agreed, self._batch, self._share = True, None, 1.0
-        if self._exact and isinstance(output, Mapping) and "num_items" in output:
+        if isinstance(output, Mapping) and "num_items" in output:
             rank_zero_warn(
-                "exact_train weighs ranks by their samples: `num_items` comes too late for manual optimisation. Scale "
-                "the loss by this rank's share of the items yourself."
+                "`num_items` comes too late for manual optimisation, so it does not count. Scale the loss by this "
+                "rank's share of the items yourself."
             )
         self._decisions.agree(END)
         return output

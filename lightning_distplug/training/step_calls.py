@@ -6,16 +6,18 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lightning_distplug.collectives.agreement import require_same, share
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.collectives.gather import gather
+from lightning_distplug.collectives.gather import gather_over
 from lightning_distplug.collectives.group import Group, membership
-from lightning_distplug.collectives.participants import Kind
+from lightning_distplug.collectives.participants import Kind, rows_count
 from lightning_distplug.compat.process_groups import collective_count
 from lightning_distplug.compat.raw_calls import tensors_in
 
+_ALL_REDUCE = re.compile(r"_?all_?reduce")
 _ALL_GATHER = re.compile(r"_?all_?gather")
 
 
@@ -23,12 +25,13 @@ class StepCalls:
     """Counts one step's collectives, ours and torch's, and says who takes part in ours.
 
     Args:
-        present: The ranks whose rows a gather of ours returns, or `None` for all. Any other gets only its own back.
+        present: The ranks among which a shuffle moves rows, or `None` for all. Any other keeps its own.
+        rows_count: Whether `gather` returns this rank's rows.
         sizes_differ: Whether we gave the ranks parts of different sizes, which torch's `all_gather` does not take.
     """
 
-    def __init__(self, present: Sequence[int] | None, sizes_differ: bool) -> None:
-        self._present, self._sizes_differ = present, sizes_differ
+    def __init__(self, present: Sequence[int] | None, rows_count: bool, sizes_differ: bool) -> None:
+        self._present, self.rows_count, self._sizes_differ = present, rows_count, sizes_differ
         self._ours, self._torchs_before = 0, collective_count()
         self._final: int | None = None
 
@@ -41,11 +44,17 @@ class StepCalls:
 
     def __call__(self, group: Group, kind: Kind) -> Sequence[int]:
         self._ours += 1
-        if self._present is None or kind == "metric":
+        if self._present is None or kind != "shuffle":
             return membership(group).ranks
         return self._present if dist.get_rank() in self._present else [dist.get_rank()]
 
     def before_raw_call(self, group: dist.ProcessGroup, name: str, args: tuple[Any, ...]) -> None:
+        if self._sizes_differ and _ALL_REDUCE.match(name):
+            rank_zero_warn(
+                "exact_train has given the ranks unequal parts of a batch, and the step calls torch.distributed's "
+                "all_reduce. Its result counts a rank that stands in, and dividing it by `world_size` weighs all "
+                "ranks alike. Take the sum or mean of `lightning_distplug.gather(rows)` in its place."
+            )
         if self._sizes_differ and _ALL_GATHER.match(name) and len(args) > 1:
             outputs, own = list(tensors_in(args[0])), list(tensors_in(args[1]))
             channel = Channel(group)
@@ -59,7 +68,8 @@ class StepCalls:
                 )
 
 
-def uneven_all_gather(tensor: Tensor, group: Group, sync_grads: bool) -> Tensor:
+def uneven_all_gather(tensor: Tensor, group: Group, sync_grads: bool, with_stand_ins: bool) -> Tensor:
     """Stack over the ranks, or return `(1, total, ...)` if first dimensions differ, as in evaluation."""
-    parts = gather(tensor, concat=False, group=group, sync_grads=sync_grads)
+    options: Any = {"concat": False, "sync_grads": sync_grads, "keep_subclasses": True}
+    parts = gather_over(Channel.open(group), tensor, **options, counts=with_stand_ins or rows_count())
     return torch.stack(parts) if len({part.shape for part in parts}) == 1 else torch.cat(parts).unsqueeze(0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
 from torch import Tensor
@@ -13,12 +13,20 @@ from lightning_distplug.lockstep.stand_in import StandIns, spare
 from lightning_distplug.training.batch_norm import rows_withheld
 from lightning_distplug.training.decisions import Decisions
 from lightning_distplug.training.feed import Shares
-from lightning_distplug.training.graph import drop_nans
+from lightning_distplug.training.graph import drop_nans, drop_nans_of_empty_mean
 from lightning_distplug.training.step_calls import StepCalls
 
 Step = Callable[[Any], Any]  # from a batch to what `training_step` returns
 
 END = "the end of training_step"
+
+
+class Piece(NamedTuple):
+    """The batch that `training_step` is to run on, which may be one of a step's micro-batches."""
+
+    samples: int
+    is_first: bool
+    is_last: bool
 
 
 class Steps:
@@ -31,34 +39,45 @@ class Steps:
         skipped: Whether the last step was, on this rank.
         skipped_output: What the hooks get of such a step.
         nothing_to_learn: From the last step, on any rank.
+        keeps_gradients: Whether the next step adds to those that a checkpoint has brought.
+        mean_loss: Of this rank's micro-batches in the last step.
     """
 
     stand_ins: StandIns
     skipped_output: dict[str, Any]
 
-    def __init__(self, trainer: pl.Trainer, channel: Channel, exact: bool, decisions: Decisions) -> None:
-        self._trainer, self._channel, self._exact, self._decisions = trainer, channel, exact, decisions
+    def __init__(self, trainer: pl.Trainer, channel: Channel, data: Channel, exact: bool, decisions: Decisions) -> None:
+        self._trainer, self._channel, self._data = trainer, channel, data
+        self._exact, self._decisions = exact, decisions
+        self.keeps_gradients = False
+        self.mean_loss: Tensor | None = None
         self._rank = channel.me
         self._withholds = False
         self.made_calls = False  # in any step so far
-        self._calls = StepCalls(None, False)
+        self._calls = StepCalls(None, True, False)
         self._counted: Sequence[int] = ()  # the ranks whose rows count
-        self.start(Shares([1] * channel.size, False), True, None)
+        self.start(Shares([1] * channel.size, False), 1, None)
 
-    def start(self, shares: Shares, is_real: bool, forecast: int | None) -> None:
-        self.shares, self.is_real, self.forecast = shares, is_real, forecast
+    def start(self, shares: Shares, samples: int, forecast: int | None) -> None:
+        self.shares, self.is_real, self.forecast = shares, samples > 0, forecast
+        self.piece = Piece(samples, True, True)
         self.forecasts: Sequence[int] | None = None
         self.skipped = self.nothing_to_learn = False
 
     @property
     def sizes_differ(self) -> bool:
-        return self._exact and len({max(count, 1) for count in self.shares.samples}) > 1
+        return self._exact and len(set(self.shares.samples)) > 1
 
     def __call__(self, training_step: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
         self.skipped = self.nothing_to_learn = False
         self.skipped_output = {}
         self._counted = self.shares.real_ranks
         return self._run(lambda each: training_step(each, *args, **kwargs), batch)
+
+    @property
+    def call_count(self) -> int:
+        """The collectives that the last run of `training_step` made."""
+        return self._calls.count
 
     def _run(self, step: Step, batch: Any) -> Any:
         raise NotImplementedError
@@ -75,8 +94,9 @@ class Steps:
     def _attempt(self, step: Step, batch: Any, is_repeat: bool = False) -> tuple[Any, Any]:
         """Return the step's output, and the batch as it was before the step."""
         leaves_out = self._exact and len(self._counted) < self._channel.size
-        self._calls, before = StepCalls(self._counted if leaves_out else None, self.sizes_differ), spare(batch)
         self._withholds = is_repeat or not (self.is_real and self._rank in self._counted)
+        self._calls = StepCalls(self._counted if leaves_out else None, not self._withholds, self.sizes_differ)
+        before = spare(batch)
         with among(self._calls), self._withholding():
             output = step(batch)
         self._calls.close()
@@ -90,7 +110,10 @@ class Steps:
         """Return each rank's, if it has a loss."""
         return [count if self._exact else min(count, 1) for count in self.shares.samples]
 
-    def _scaled(self, loss: Tensor, factor: float) -> Tensor:
+    def _scaled(self, loss: Tensor, factor: float | Tensor) -> Tensor:
+        if isinstance(factor, Tensor):
+            drop_nans_of_empty_mean(loss, factor == 0)
+            return loss * factor
         if factor == 1:
             return loss
         scaled = loss * factor

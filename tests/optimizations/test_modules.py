@@ -13,7 +13,7 @@ from torch import nn
 from lightning_distplug.compat.patches import patched
 from lightning_distplug.optimizations import Compile, Recompute
 from lightning_distplug.optimizations.techniques.recompute import _choose, _segments
-from lightning_distplug.optimizations.techniques.submodules import select
+from lightning_distplug.submodules.selection import select
 from tests.optimizations.support import (
     BATCHES,
     Block,

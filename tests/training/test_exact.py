@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lightning_distplug as dp
-from lightning_distplug.data.plan import parts_of
+from lightning_distplug.data.cuts import Cutter
 from lightning_distplug.demos.moco import MoCo
 from tests.hardware import only
 from tests.ranks import QUIET, run_ranks
@@ -320,7 +320,7 @@ def test_the_order_takes_one_index_for_each_sample_and_only_on_rank_0():
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=3), st.integers(1, 9))
 def test_parts_hold_each_sample_once_and_in_order(sizes, ranks):
     batches = [list(range(size)) for size in sizes]
-    parts = parts_of(batches, ranks)
+    parts = [[runs[0] for runs in loads] for rank, (cut, loads) in enumerate(Cutter(ranks)(sizes)) if rank < cut.ranks]
     assert len(parts) == min(ranks, *sizes)
     for batch, runs in zip(batches, zip(*parts, strict=True), strict=True):
         assert [row for run in runs for row in run] == batch

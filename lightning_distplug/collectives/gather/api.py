@@ -26,10 +26,13 @@ from lightning_distplug.collectives.gather.on_host import HostGather, sum_on_own
 from lightning_distplug.collectives.gather.subclassed import GatheredMetadata
 from lightning_distplug.collectives.gradients import with_gradients
 from lightning_distplug.collectives.group import CPU, Group, name_ranks
+from lightning_distplug.collectives.participants import rows_count
 from lightning_distplug.collectives.payload.subclasses import metadata_of, with_metadata
 from lightning_distplug.collectives.payload.tensor_bytes import Bytes
 from lightning_distplug.collectives.payload.tree import Tree
 from lightning_distplug.collectives.tracing import untraced
+
+_LEFT_OUT = -1  # in the place of a rank's row count
 
 
 @untraced
@@ -48,6 +51,7 @@ def gather(
     Dicts, tuples, namedtuples and dataclasses are structure. Tensors and numpy arrays are joined along `dim`, and
     0-dim ones are stacked. Lists are rows, and are joined. Any other value becomes a list with an entry for each
     rank, but `None` on all ranks stays `None`. Objects are pickled, so ranks must trust each other.
+    The rows of a stand-in step in training are left out, and that rank's offset is 0.
 
     Args:
         data: This rank's part.
@@ -75,7 +79,7 @@ def gather(
         "sync_grads": sync_grads,
         "with_offset": with_offset,
     }
-    return gather_over(Channel.open(group), data, **options, keep_subclasses=True)
+    return gather_over(Channel.open(group), data, **options, keep_subclasses=True, counts=rows_count())
 
 
 def gather_over(
@@ -88,12 +92,14 @@ def gather_over(
     sync_grads: bool = False,
     with_offset: bool = False,
     keep_subclasses: bool = False,
+    counts: bool = True,
     call: str = "gather",
     root: str | None = "data",
 ) -> Any:
     """`gather` on an open channel. Errors speak of `call`, and name leaves as `Tree` does.
 
-    Without `keep_subclasses`, a tensor or array comes back plain, whatever its class was.
+    Without `keep_subclasses`, a tensor or array comes back plain, whatever its class was. Unless this rank's data
+    `counts`, it is left out of every rank's result, and its offset is 0.
     """
     with preparing(channel, call):
         destination = parse_destination(dst)
@@ -123,30 +129,36 @@ def gather_over(
                 flags |= HAS_METADATA
             facts[path] = leaf.fact
             numbers += leaf.size, flags
-        if with_offset:
-            numbers.append(_row_count({path: leaf.rows for path, leaf in leaves.items()}))
+        rows = _row_count({path: leaf.rows for path, leaf in leaves.items()}) if with_offset else 0
+        numbers.append(rows if counts else _LEFT_OUT)
     payloads: list[Sequence[Bytes]] = [()] * channel.size
     payloads[receivers.start : receivers.stop] = [payload] * len(receivers)
     agreed = agree(channel, call, facts, numbers, payloads)
     subclassed = _move(channel, agreed, leaves, receivers, bool(concat))
+    kept: Sequence[int] = range(channel.size)
+    if _LEFT_OUT in agreed.numbers[-1]:
+        kept = [place for place in kept if agreed.numbers[-1][place] != _LEFT_OUT] or kept
     joined = {}
     if subclassed:
-        own = {path: (metadata_of(tree.leaves[path]), leaves[path].rows) for path in subclassed}
+        own = {
+            path: (metadata_of(tree.leaves[path]), leaves[path].rows if channel.me in kept else 0)
+            for path in subclassed
+        }
         metadata = GatheredMetadata(channel, call, own)
         joined = metadata.joined({path: leaves[path].axis == 0 for path in subclassed}) if concat else {}
 
-    offset = sum(agreed.numbers[-1][: channel.me]) if with_offset else None
+    offset = sum(max(0, theirs) for theirs in agreed.numbers[-1][: channel.me]) if with_offset and counts else 0
     if channel.me not in receivers:
         result = None
     elif concat:
-        wholes = {path: leaf.joined(destination.device) for path, leaf in leaves.items()}
+        wholes = {path: leaf.joined(destination.device, kept) for path, leaf in leaves.items()}
         wholes.update((path, with_metadata(wholes[path], each)) for path, each in joined.items())
         result = tree.rebuild(wholes)
     else:
         pieces = {path: leaf.by_rank(destination.device) for path, leaf in leaves.items()}
         if subclassed:
             metadata.restore_pieces(pieces)
-        result = [tree.rebuild({path: pieces[path][place] for path in leaves}) for place in range(channel.size)]
+        result = [tree.rebuild({path: pieces[path][place] for path in leaves}) for place in kept]
     return (result, offset) if with_offset else result
 
 

@@ -58,8 +58,12 @@ class TensorLeaf:
             self.part = self.part.reshape(fact.shape_with(0)).to(fact.dtype)
         self.fact, self.layout = fact, layout_of(fact, sizes, concat)
 
-    def joined(self, device: torch.device | None) -> Any:
-        return self._restored(self._placed(device))
+    def joined(self, device: torch.device | None, places: Sequence[int]) -> Any:
+        whole = self._placed(device)
+        if len(places) < len(self.layout.sizes):
+            pieces = self.layout.pieces(whole)
+            whole = torch.cat([pieces[place] for place in places], self.layout.axis)
+        return self._restored(whole)
 
     def by_rank(self, device: torch.device | None) -> list[Any]:
         was_scalar = self.fact.shape == ()
@@ -104,8 +108,8 @@ class ObjectLeaf:
     def by_rank(self, device: torch.device | None) -> list[Any]:
         return [self._own if content is None else _loaded(content, device) for content in self._pickles]
 
-    def joined(self, device: torch.device | None) -> Any:
-        values = self.by_rank(device)
+    def joined(self, device: torch.device | None, places: Sequence[int]) -> Any:
+        values = list(map(self.by_rank(device).__getitem__, places))
         if isinstance(self._value, list):
             rows: list[Any] = functools.reduce(operator.iadd, values, [])
             return rows if type(self._value) is list else refilled(self._own, rows)

@@ -45,7 +45,7 @@ def shuffle(
     """
     if permutation is not None:
         return _apply(batch, permutation, group, seed, inverse=False), permutation
-    channel = Channel.open(group)
+    channel = Channel.open(group, "shuffle")
     chain = seed_chain(group)
     # Bet that all ranks have our sample count and seed: small data can then ride with the header.
     with preparing(channel, "shuffle"):
@@ -78,7 +78,7 @@ def unshuffle(outputs: Any, permutation: Permutation) -> Any:
 
 def _apply(data: Any, permutation: Permutation, group: Group, seed: int | None, inverse: bool) -> Any:
     call, root = ("unshuffle", "outputs") if inverse else ("shuffle", "batch")
-    channel = Channel.open(group or getattr(permutation, "group", None))
+    channel = Channel.open(group or getattr(permutation, "group", None), "shuffle")
     with preparing(channel, call):
         if not isinstance(permutation, Permutation):
             raise TypeError(f"`permutation` is a {type(permutation).__name__}. Pass the one that `shuffle` returned.")

@@ -2,6 +2,7 @@
 
 import types
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -13,13 +14,11 @@ from lightning_distplug.optimizations.fit import Fit
 from lightning_distplug.optimizations.optimization import Optimization
 from lightning_distplug.optimizations.techniques.recompute import RecomputedForward
 from lightning_distplug.optimizations.techniques.submodules import (
-    Forward,
     WarnIfIdle,
-    callable_parts,
     freeze_selectors,
-    has_parameters,
-    select,
 )
+from lightning_distplug.submodules.forwards import Forward
+from lightning_distplug.submodules.selection import callable_parts, has_parameters, select
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class Compile(Optimization):
             forward = module.forward
             if not isinstance(forward, RecomputedForward):
                 forward = _CompiledForward(module)
-                forward.install(fit)
+                forward.install(fit.enter(ExitStack()))
             forward.parts = [(part, _Compiled(function, self)) for part, function in forward.parts]
             compiled += [function for _, function in forward.parts]  # type: ignore[misc]
         if not compiled:

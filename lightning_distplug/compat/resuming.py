@@ -1,0 +1,87 @@
+"""The counters of Lightning's fit loops. With these set, a resumed epoch needs none of its restart logic."""
+
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import lightning.pytorch as pl
+from torch import Tensor
+
+from lightning_distplug.compat.loops import LOOPS
+
+
+class Counters(NamedTuple):
+    epoch: int
+    batches: int  # of this epoch
+    total_batches: int
+    logger_step: int
+    is_last_batch: bool
+
+
+def counters_of(trainer: pl.Trainer) -> Counters:
+    loop = trainer.fit_loop.epoch_loop
+    progress = loop.batch_progress
+    return Counters(
+        trainer.current_epoch,
+        progress.current.ready,
+        progress.total.ready,
+        loop._batches_that_stepped,
+        bool(progress.is_last_batch),
+    )
+
+
+def stamp_of(trainer: pl.Trainer) -> list[int]:
+    """Return numbers that Lightning restores, and that change if someone edits a checkpoint's progress."""
+    epochs = trainer.fit_loop.epoch_progress
+    return [epochs.current.started, epochs.current.completed, counters_of(trainer).total_batches]  # type: ignore[attr-defined]
+
+
+def set_counters(trainer: pl.Trainer, counters: Counters) -> None:
+    """The loops then go on as if they had never stopped, from before that epoch's start hooks."""
+    fit_loop = trainer.fit_loop
+    loop = fit_loop.epoch_loop
+    for tracker, count in (
+        (fit_loop.epoch_progress.total, counters.epoch),
+        (fit_loop.epoch_progress.current, counters.epoch),
+        (loop.batch_progress.total, counters.total_batches),
+        (loop.batch_progress.current, counters.batches),
+    ):
+        vars(tracker).update(dict.fromkeys(vars(tracker), count))
+    loop._batches_that_stepped, loop.batch_progress.is_last_batch = counters.logger_step, counters.is_last_batch
+    loop.val_loop.batch_progress.reset()
+    fit_loop._combined_loader_states_to_load = []
+    for each in (fit_loop, loop, loop.val_loop, loop.automatic_optimization, loop.manual_optimization):
+        vars(each).update(_restarting=False, _loaded_from_state_dict=False, _resuming_from_checkpoint=False)
+
+
+def as_in_epoch(trainer: pl.Trainer, epoch: int) -> AbstractContextManager[None]:
+    return LOOPS.assign(trainer.fit_loop.epoch_progress.current, "completed", epoch)
+
+
+def step_is_done(trainer: pl.Trainer) -> bool:
+    """Return whether the last batch that was fetched has had its optimizer step, or has been accumulated."""
+    progress: Any = trainer.fit_loop.epoch_loop.batch_progress.current
+    return progress.processed == progress.ready
+
+
+def had_all_batches(trainer: pl.Trainer) -> bool:
+    return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def step_plateau_schedulers(trainer: pl.Trainer) -> None:
+    """Lightning does this after an epoch's last hook, and so after its checkpoint."""
+    trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+
+
+def monitored_values(trainer: pl.Trainer) -> dict[str, Tensor]:
+    """Return `callback_metrics` itself, without the merging that reading it may start."""
+    return trainer._logger_connector._callback_metrics
+
+
+def validation_loaders(trainer: pl.Trainer) -> list[Any]:
+    """Set them up, if they are not."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    if loop._combined_loader is None and trainer.enable_validation:
+        trainer.validating = True
+        loop.setup_data()
+        trainer.training = True
+    return [] if loop._combined_loader is None else loop._combined_loader.flattened

@@ -1,0 +1,1 @@
+"""Choosing a model's submodules, and running one again in the backward pass."""

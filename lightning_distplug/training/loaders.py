@@ -1,0 +1,184 @@
+"""A fit's loaders: which pass serves each, and what a fetch brings."""
+
+import functools
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch.utils.data import DataLoader
+
+from lightning_distplug.collectives.agreement import CollectiveError, share
+from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.compat.loaders import is_indexed, stop_workers, with_attributes
+from lightning_distplug.data.cuts import Cut, Pieces
+from lightning_distplug.data.fingerprint import fingerprint_of
+from lightning_distplug.data.plan import even_runs
+from lightning_distplug.data.random_state import PrivateState, RandomState
+from lightning_distplug.training.exact import GlobalBatchFeed
+from lightning_distplug.training.options import Options
+from lightning_distplug.training.passes import Pass
+from lightning_distplug.training.whole_streams import CuttingCollate, Reading, SplitPass
+
+
+class Loaders:
+    """
+    Attributes:
+        passes: What the loop iterates over.
+        is_cut: Whether they yield `Pieces` of global batches.
+    """
+
+    def __init__(self, trainer: pl.Trainer, channel: Channel, data: Channel, options: Options) -> None:
+        self._trainer, self._channel, self._data, self._options = trainer, channel, data, options
+        self.exact = GlobalBatchFeed(trainer, channel, data, options) if options.exact else None
+        self.passes: Sequence[Any] = []
+        self._collate: CuttingCollate | None = None
+
+    @property
+    def is_dealt(self) -> bool:
+        return self.exact is not None and self.exact.deals
+
+    @property
+    def is_cut(self) -> bool:
+        return self.is_dealt or self._collate is not None
+
+    @property
+    def plain(self) -> list[Pass]:
+        """The passes over whole loaders. Those that are dealt their batches need no position."""
+        return [] if self.is_dealt else [getattr(each, "whole", each) for each in self.passes]
+
+    @property
+    def are_split(self) -> list[bool]:
+        return [isinstance(each, SplitPass) for each in self.passes]
+
+    def readings(self) -> list[Reading]:
+        return [each.reading for each in self.passes if isinstance(each, SplitPass)]
+
+    def prepare(self, loaders: list[Any], combination: str) -> list[Any] | None:
+        views = None if self.exact is None else self.exact.prepare_loaders(loaders, combination)
+        if views is None:
+            self._options.cuts_by_length(loaders)
+        return views
+
+    def make_passes(self, loaders: list[Any], known_splits: Sequence[bool] | None, takes_iterator: bool) -> None:
+        """`known_splits` says which streams a checkpoint's run found to be the same on all ranks."""
+        self.close()
+        before, self._collate = self.passes, None
+        if self.exact is not None and takes_iterator:
+            raise ValueError("exact_train cannot cut the batches of a step that takes `dataloader_iter`. Take `batch`.")
+        if self.exact is not None and self.exact.deals:
+            self.passes = self.exact.passes_for(loaders)
+            return
+        is_wanted = self._options.shard_streams is not False and (self._data.peers or self.exact)
+        kinds = share(self._channel, "the training loaders", [not is_indexed(each) for each in loaders])
+        passes: list[Any] = []
+        for index, loader in enumerate(loaders):
+            known = known_splits[index] if known_splits is not None and len(known_splits) == len(loaders) else None
+            if is_wanted and known is not False and all(each == kinds[0] and each[index] for each in kinds):
+                earlier = getattr(before[index], "private", None) if index < len(before) else None
+                passes.append(
+                    self._stream_pass(
+                        loader, earlier, len(loaders) == 1 and not takes_iterator, needs_look=known is None
+                    )
+                )
+            else:
+                passes.append(self._pass(loader))
+        self.passes = passes
+        if self.exact is not None and not self.is_cut:
+            self._tell_of_obstacle(self.exact.obstacle)
+
+    def _pass(self, loader: Any) -> Pass:
+        return Pass(loader, self._trainer.is_global_zero and self._trainer.progress_bar_callback is not None)
+
+    def _stream_pass(self, loader: Any, private: PrivateState | None, is_alone: bool, needs_look: bool) -> Any:
+        whole, collate, data = self._pass(loader), None, self._data
+        if self.exact is not None and is_alone and isinstance(loader, DataLoader) and loader.batch_size is not None:
+            collate = CuttingCollate(
+                loader.collate_fn, self.exact.cutter(loader.batch_size), data.me, self.exact.order.seed or 0
+            )
+            collate.epoch.fill_(self._trainer.current_epoch)
+            whole = self._pass(with_attributes(loader, collate_fn=collate))
+        if needs_look:
+            with nullcontext() if private is None else private.in_use():
+                is_same = self._starts_alike(whole)
+            if not is_same:
+                if self._options.shard_streams:
+                    rank_zero_warn(
+                        "shard_streams=True leaves the training stream as it is, because it starts differently on "
+                        "each rank. That is right if it shards itself. If it is only shuffled or augmented, each rank "
+                        "trains on all of it: give it the same seed on every rank."
+                    )
+                if collate is not None and not whole.replace_first(collate.turn_off()):
+                    return self._pass(loader)  # its workers have cut the batches that they read ahead
+                return whole
+        self._collate = collate
+        rank, ranks = (data.me, data.size) if collate is None else (0, 1)
+        return SplitPass(whole, private or PrivateState(RandomState()), rank, ranks, pads=not is_alone)
+
+    def _starts_alike(self, whole: Pass) -> bool:
+        length = sized_len(whole)
+        try:
+            first = whole.peek()
+        except Exception:
+            if length is None:
+                raise
+            first = []  # Lightning would start it only after the start hooks, which it may need
+        mark = fingerprint_of(each.checksum if isinstance(each, Pieces) else each for each in first)
+        marks = share(self._data, "the training stream", (length, mark))
+        return not self._data.peers or (mark is not None and len(set(marks)) == 1)
+
+    def _tell_of_obstacle(self, reason: str | None) -> None:
+        if reason == "it is a stream":
+            reason = "it is a stream that makes its own batches, differs between ranks, or is one of several loaders"
+            reason = "`shard_streams=False` leaves streams alone" if self._options.shard_streams is False else reason
+        if self._options.micro_batch_size is not None:
+            raise CollectiveError(
+                f"micro_batch_size cannot cut the training loader's batches: {reason}. Give every rank the same plain "
+                "DataLoader, or use `accumulate_grad_batches` in its place."
+            )
+        if self._data.peers:
+            rank_zero_warn(
+                f"exact_train cannot split the training loader: {reason}. Each rank loads whole batches, weighted "
+                "by their samples, so the result depends on the rank count."
+            )
+
+    def start_epoch(self) -> None:
+        if self.exact is not None:
+            self.exact.start_epoch()
+        if self._collate is not None:
+            self._collate.epoch.fill_(self._trainer.current_epoch)
+
+    def end_epoch(self) -> None:
+        for each in self.plain:
+            each.end_epoch()
+
+    def release(self) -> None:
+        for each in self.plain:
+            each.is_held = False
+
+    def samples_by_rank(self, cut: Cut) -> list[int]:
+        """With micro-batches, only their sum and the ranks that have any are exact."""
+        shares = [*map(len, even_runs(range(cut.samples), cut.ranks)), *[0] * (self._data.size - cut.ranks)]
+        return [count for count in shares for _ in range(self._channel.size // self._data.size)]
+
+    def unpack(self, fetched: Any) -> Pieces:
+        """Join the loaders' pieces, so that each batch has the structure of the user's loaders."""
+        found: list[Pieces] = []
+        apply_to_collection(fetched, Pieces, found.append)
+        count = len(found[0].batches)
+        batches = [apply_to_collection(fetched, Pieces, functools.partial(_batch_of, at=at)) for at in range(count)]
+        if self.exact is not None and self.exact.deals:
+            self.exact.after_fetch(found[0].checksum)
+        return Pieces(found[0].cut, batches, found[0].checksum)
+
+    def close(self) -> None:
+        """Lightning stops only the workers of the loaders that it shows."""
+        for each in self.passes if self.is_cut else ():
+            stop_workers(getattr(each, "whole", each).loader)
+
+
+def _batch_of(pieces: Pieces, at: int) -> Any:
+    return pieces.batches[at]
