@@ -16,6 +16,7 @@ SECTIONS = {
     "device_path": "The device path",
     "evaluation": "Exact evaluation",
     "training": "Training",
+    "micro_batches": "Micro-batches and lengths",
     "writing": "Writing outputs",
     "stalls": "The stall report",
     "optimizations": "Optimisations",
