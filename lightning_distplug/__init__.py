@@ -8,6 +8,7 @@ from lightning_distplug.callbacks.batch_shuffle import BatchShuffle
 from lightning_distplug.callbacks.gather_outputs import GatherOutputs
 from lightning_distplug.callbacks.rank_logging import RankLogging
 from lightning_distplug.callbacks.write_outputs import WriteOutputs, read_outputs
+from lightning_distplug.checking.api import check
 from lightning_distplug.collectives.agreement import CollectiveError
 from lightning_distplug.collectives.gather import gather
 from lightning_distplug.collectives.gather.drop_ins import evenly_divisible_all_gather, string_list_all_gather
@@ -27,13 +28,14 @@ from lightning_distplug.devices import (
 )
 from lightning_distplug.lockstep.stand_in import is_stand_in
 from lightning_distplug.rank_filter import RankFilter
-from lightning_distplug.strategy.distplug import DistPlugStrategy
+from lightning_distplug.strategy.distplug import DistPlugModelParallelStrategy, DistPlugStrategy
 from lightning_distplug.trainer import DistPlugTrainer
 
 __all__ = [
     "BatchShuffle",
     "CollectiveError",
     "DeviceSpec",
+    "DistPlugModelParallelStrategy",
     "DistPlugStrategy",
     "DistPlugTrainer",
     "GatherOutputs",
@@ -43,6 +45,7 @@ __all__ = [
     "RemoteDevice",
     "Voxels",
     "WriteOutputs",
+    "check",
     "determine_root_gpu_device",
     "evenly_divisible_all_gather",
     "gather",

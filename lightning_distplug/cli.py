@@ -1,9 +1,11 @@
 """The `distplug` command and the LightningCLI behind it."""
 
 import argparse
+import inspect
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,9 +16,13 @@ from lightning.pytorch.strategies import StrategyRegistry
 from lightning_utilities.core.imports import RequirementCache
 
 from lightning_distplug.callbacks.write_outputs import WriteOutputs
+from lightning_distplug.checking.api import check
+from lightning_distplug.checking.examination import examine
+from lightning_distplug.checking.job import Settings, Subject
+from lightning_distplug.checking.processes import prepare_to_fork
 from lightning_distplug.devices.errors import DeviceError
 from lightning_distplug.optimizations import Optimization
-from lightning_distplug.strategy.distplug import DistPlugStrategy
+from lightning_distplug.strategy.mixin import DistPlugMixin
 from lightning_distplug.trainer import DistPlugTrainer
 
 _CLI_EXTRA = RequirementCache("jsonargparse[signatures]>=4.39")
@@ -29,16 +35,18 @@ For the strategy's options, run `distplug fit --trainer.strategy.help DistPlugSt
 For a callback's, run `distplug fit --trainer.callbacks.help RankLogging`
 (or BatchShuffle, GatherOutputs or WriteOutputs)."""
 _USAGE = """\
-usage: distplug {fit,validate,test,predict} --config FILE [flags]
+usage: distplug {fit,validate,test,predict,check} --config FILE [flags]
        distplug demo [flags]
 
 Run a Lightning model from a yaml config, with device strings such as `cuda:0-3` or `4xcpu`.
 
   fit, validate, test, predict   the Trainer's methods
+  check                          run on one device and on many, and compare the numbers
   demo                           train a small MoCo with and without the batch shuffle
 
 Each command takes --help."""
 
+_OF_SUBCOMMANDS = ("ckpt_path", "weights_only", "verbose", "return_predictions")  # a saved config has them
 _NAME_TO_CLASS = "--strategy_name_to_class"
 
 # yaml 1.1 reads 1:2 as 62 and 010 as 8.
@@ -93,7 +101,7 @@ class DistPlugCLI(LightningCLI):
                 refusals.append(refusal)
                 raise
 
-        for base in (DistPlugStrategy, Optimization, Callback):
+        for base in (DistPlugMixin, Optimization, Callback):
             self.parser.add_instantiator(build, base)
         try:
             super().instantiate_classes()
@@ -108,6 +116,52 @@ class DistPlugCLI(LightningCLI):
         writes = any(isinstance(each, WriteOutputs) and "predict" in each.stages for each in callbacks)
         if writes and options.get("return_predictions") is None and not hasattr(self, "predict"):
             options["return_predictions"] = False
+
+
+class _CheckCLI(DistPlugCLI):
+    """It only reads the config. Each rank builds the objects, as in a real run."""
+
+    def __init__(self, args: list[str]) -> None:
+        description = "Run a config's module on one device and on many, and exit with 1 if the numbers differ."
+        texts = {"prog": "distplug check", "description": description}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+            super().__init__(args=args, run=False, parser_kwargs=texts)
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        defaults = {name: each.default for name, each in inspect.signature(check).parameters.items()}
+        parser.add_argument("--devices", default=defaults["devices"], help="What to compare with one device.")
+        parser.add_function_arguments(check, skip={*defaults} - {*Settings.__annotations__} | {"devices"})
+        for name in _OF_SUBCOMMANDS:
+            parser.add_argument(f"--{name}", type=Any, help=argparse.SUPPRESS)
+
+    def instantiate_classes(self) -> None:
+        pass
+
+    def instantiate_trainer(self, **kwargs: Any) -> Any:
+        return None
+
+    def subject(self) -> Subject:
+        # To build these may make files, or need devices that this machine lacks.
+        unbuilt = {name: "given" for name in ("logger", "profiler", "plugins") if self.config.trainer.pop(name, None)}
+        if self.config.get("trainer.strategy.init_args.devices") is not None:
+            self.config["trainer.strategy.init_args.devices"], unbuilt["devices"] = None, "given"
+        if self.config.ckpt_path:
+            unbuilt["ckpt_path"] = "given"
+        super().instantiate_classes()
+        return Subject(self.model, self.datamodule, {**self.config_init.trainer, **unbuilt})
+
+
+def _check(arguments: list[str]) -> None:
+    prepare_to_fork()
+    cli = _CheckCLI(arguments)
+    try:
+        settings = Settings(**{name: cli.config[name] for name in Settings.__annotations__})
+    except (ValueError, TypeError) as error:
+        cli.parser.error(str(error))
+    report = examine(cli.subject, settings, lambda line: settings.progress and line and print(line, file=sys.stderr))
+    print(report)
+    sys.exit(0 if report.passed else 1)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -125,6 +179,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         # As `python -m` does, so that a `class_path` can name a module in the current directory.
         if os.getcwd() not in sys.path:
             sys.path.insert(0, os.getcwd())
+        if arguments[0] == "check":
+            _check(arguments[1:])
         try:
             DistPlugCLI(args=None if argv is None else arguments, parser_kwargs={"prog": "distplug"})
         except DeviceError as error:
@@ -137,10 +193,9 @@ class _StrategyNameToClass(argparse.Action):
     def __call__(self, parser: Any, config: Any, *_: Any) -> None:  # type: ignore[override]
         name = config.get("trainer.strategy")
         entry = dict(StrategyRegistry).get(str(name).strip().lower())
-        if entry is not None and entry["strategy"] is DistPlugStrategy:
-            namespace = type(config)
-            options = namespace(**entry["init_params"])
-            config["trainer.strategy"] = namespace(class_path="lightning_distplug.DistPlugStrategy", init_args=options)
+        if entry is not None and issubclass(entry["strategy"], DistPlugMixin):
+            namespace, path = type(config), f"{entry['strategy'].__module__}.{entry['strategy'].__name__}"
+            config["trainer.strategy"] = namespace(class_path=path, init_args=namespace(**entry["init_params"]))
 
 
 def _is_strategy_option(flag: str) -> bool:

@@ -1,0 +1,82 @@
+"""For what differs: where it starts, and the likely fix."""
+
+import math
+import statistics
+
+import torch
+
+from lightning_distplug.checking.comparison import Name, Quantity, Verdict
+from lightning_distplug.checking.probe import Record
+
+MICRO = "`DistPlugStrategy(exact_train=True, micro_batch_size=...)`"
+_GATHER = "`dp.gather(..., sync_grads=True, with_offset=True)`"
+_ITEMS = 'If it is a mean over tokens or pixels, return `{"loss": loss, "num_items": count}`.'
+_OFFSET = f"If it couples samples, use {_GATHER}, whose offset takes the place of `rank * len(batch)`."
+
+
+def about_training(kind: str, verdict: Verdict, one: Record, many: list[Record], tolerance: float) -> str:
+    step, name = verdict.piece
+    amount = "in its shape or finiteness" if math.isinf(verdict.gap) else f"by {verdict.gap:.2%}"
+    what = f"The gradient of {name!r}" if kind == "gradients" else f"The change of {name!r}"
+    return f"{what} differs first, in step {step}, {amount}. {_cause(kind, step, one, many, tolerance)}".strip()
+
+
+def _cause(kind: str, step: int, one: Record, many: list[Record], tolerance: float) -> str:
+    facts = many[0].facts
+    if facts["lossy"]:
+        return f"That is the price of {facts['lossy']}. Check without it to see the rest."
+    if kind == "weights":
+        return "The gradients agree so far, so it is changed from one rank's batch alone. Use `dp.gather` for that."
+    own, theirs = (_gradient(one, each, step) for each in (one, many[0]))
+    factor = float(own @ theirs / (own @ own)) if own.shape == theirs.shape else 1
+    if abs(factor - 1) > 0.2 and (theirs - factor * own).norm() < 0.01 * theirs.norm():
+        return (
+            f"All are {factor:.3g} times one device's, and DDP takes the mean over ranks. Make the loss a mean over "
+            "the batch, not a sum. If the step gathers, pass `sync_grads=True`."
+        )
+    batch = (step - 1) * facts["accumulates"]
+    losses = [each.losses[batch] for each in many if batch in each.losses]
+    if (facts["micro"] and not facts["micro_modules"]) or batch not in one.losses or not losses:
+        return "Look for code that reads the rank, the rank count or the batch's size."
+    if len(losses) < sum(batch - 1 in each.losses or batch + 1 in each.losses for each in many) and not facts["exact"]:
+        return "A rank had no loss in that step, where one device had one for the whole batch."
+    if math.isclose(statistics.mean(losses), one.losses[batch], rel_tol=tolerance / 10):
+        return "The loss is the same, so a gradient is lost on its way. Gather with `sync_grads=True`."
+    if step > 1 and facts["exact"]:
+        return f"The steps before agree, and the ranks' parts of this batch may differ in size. {_OFFSET}"
+    if min(losses) < one.losses[batch] < max(losses) and not facts.get("counts_items"):
+        return f"The ranks' losses do not average to one device's. {_ITEMS} {_OFFSET}"
+    return f"A sample's loss depends on its batch or its rank. {_OFFSET} Random draws need {MICRO}."
+
+
+def _gradient(one: Record, record: Record, step: int) -> torch.Tensor:
+    found = [record.gradients.get(piece, each * 0)[:-1] for piece, each in one.gradients.items() if piece[0] == step]
+    return torch.cat([torch.zeros(0), *found]).double()
+
+
+def about_value(name: Name, one: Quantity | None, many: Quantity | None, record: Record) -> str:
+    phase, key = name
+    if one is None or many is None:
+        return f"{key} is logged only on {'many devices' if one is None else 'one device'}."
+    if phase.endswith("outputs"):
+        return (
+            f"{key} of {phase.split()[0]} differs, so a sample's result depends on its batch or its rank. For one "
+            "device's batches, set `eval_batches='whole'`."
+        )
+    own, theirs = one.pieces[0, ""], many.pieces[0, ""]
+    if own.shape != theirs.shape:
+        return f"{key!r} is logged {len(own)} times on one device, and {len(theirs)} times on many."
+    at = int((own - theirs).abs().div(own.abs() + 1e-3).nan_to_num(math.inf).gt(1e-5).int().argmax())
+    start = f"{key!r} is {own[at]:.5g} on one device and {theirs[at]:.5g} on many"
+    if phase == "step":
+        return f"{start}, first in step {at + 1}. If it is a mean over tokens, log it with `batch_size=count`."
+    if key.removesuffix("_epoch").split("/dataloader_idx")[0] in record.from_steps or phase == "epoch":
+        return (
+            f"{start}. If it is no mean over the batch's samples, log it with its `batch_size=`, or use a torchmetrics "
+            "object or `GatherOutputs`." + " For one device's batches, set `eval_batches='whole'`." * (phase != "epoch")
+        )
+    return (
+        f"{start}. It is logged at the epoch's end, where a list of your own holds one rank's samples. Return them "
+        "from the step, and compute it in `on_outputs_gathered` with `GatherOutputs`. Delete any code that cuts off "
+        "padding: there is none."
+    )

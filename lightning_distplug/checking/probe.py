@@ -1,0 +1,225 @@
+"""The callback and the logger that take down one rank's numbers."""
+
+import contextlib
+import math
+import re
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities.data import extract_batch_size
+from torch import Tensor, nn
+
+from lightning_distplug.checking.job import Run
+from lightning_distplug.checking.unions import Unions
+from lightning_distplug.collectives.payload.tree import Tree
+from lightning_distplug.compat.training import batch_norms
+from lightning_distplug.data.random_state import RandomState
+from lightning_distplug.lockstep.stand_in import is_stand_in
+from lightning_distplug.outputs.stages import stage_of
+
+_ELEMENTS, _ELEMENTS_OF_A_ROW = 16384, 256  # of a larger tensor, so many are spread over it
+_NUDGE = 1e-6  # a few times float32's rounding
+_DROPOUT = re.compile("drop_?(out|path)|stochastic_?depth", re.IGNORECASE)
+
+
+@dataclass
+class Record:
+    """
+    Attributes:
+        logged: By phase and key. The phases are "step" and "epoch" of training, and the other stages.
+        from_steps: The keys that evaluation steps logged.
+        losses: By batch.
+        gradients: By step and parameter.
+        updates: By step and tensor, how far it has moved since the start.
+        outputs: By stage, loader and place in the step's output, the rows of each batch.
+        samples: By stage and loader, as far as the batches tell.
+        facts: What the report needs to know of the module, the strategy and the data.
+    """
+
+    logged: dict[tuple[str, str], list[float]] = field(default_factory=lambda: defaultdict(list))
+    from_steps: set[str] = field(default_factory=set)
+    losses: dict[int, float] = field(default_factory=dict)
+    gradients: dict[tuple[int, str], Tensor] = field(default_factory=dict)
+    updates: dict[tuple[int, str], Tensor] = field(default_factory=dict)
+    outputs: dict[tuple[str, int, str], list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+    samples: Counter[tuple[str, int]] = field(default_factory=Counter)
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+class Probe:
+    """A mixin for either namespace's `Callback`. It is the first of the Trainer's."""
+
+    def __init__(self, run: Run, unions: Unions, status: Path | None) -> None:
+        self.record, self._run, self._unions, self._status = Record(), run, unions, status
+        self._phase: str | None = None  # what is logged in an evaluation step is about that batch alone
+        self._start: dict[str, Tensor] = {}
+        self._step, self._is_training = 0, False
+
+    def logged(self, metrics: Mapping[str, Any]) -> None:
+        for key, value in metrics.items():
+            if self._phase is not None and key != "epoch":
+                with contextlib.suppress(TypeError, ValueError, RuntimeError):  # a logger may be handed anything
+                    self.record.logged[self._phase, key].append(float(value))
+
+    def watching(self, log: Callable[..., None]) -> Callable[..., None]:
+        def log_to_us(
+            name: str, value: Any, prog_bar: bool = False, logger: Any = None, *more: Any, **options: Any
+        ) -> None:
+            if self._phase is None:
+                self.record.from_steps.add(name)
+            log(name, value, prog_bar, True, *more, **options)
+
+        return log_to_us
+
+    def reseed(self, trainer: Any) -> None:
+        # Micro-batches draw by the seed alone, so another would hide what they are meant to make equal.
+        if self._run.repeat and not (self.record.facts["micro"] and trainer.training):
+            RandomState(trainer.strategy.root_device).seed(self._run.repeat)
+
+    def on_train_start(self, trainer: Any, module: nn.Module) -> None:
+        self.reseed(trainer)
+        generator = torch.Generator().manual_seed(self._run.repeat)
+        for each in module.parameters() if self._run.repeat else ():
+            noise = torch.randn(each.shape, generator=generator).mul_(_NUDGE).add_(1)
+            _local(each).mul_(noise.to(each.device, each.dtype))
+        self._start, self._is_training = _weights(module), True
+
+    def on_train_batch_start(self, trainer: Any, module: nn.Module, batch: Any, batch_idx: int) -> None:
+        self._note_updates(module)
+        self._step, self._phase = batch_idx // trainer.accumulate_grad_batches + 1, "step"
+        self._say(f"training step {self._step}")
+        norms = batch_norms(module)
+        for name, layer in module.named_modules():
+            is_dropout = _DROPOUT.search(type(layer).__name__) and getattr(layer, "p", 1) and not [*layer.children()]
+            rates = [key for key, rate in vars(layer).items() if _DROPOUT.search(key) and type(rate) is float and rate]
+            if layer.training and (name in norms or is_dropout or rates):
+                self.record.facts.setdefault("batch_norm" if name in norms else "dropout", name or rates[0])
+                if self._run.holds_layers:
+                    vars(layer).update(dict.fromkeys(rates, 0.0))
+                    layer.training = not (name in norms or is_dropout)
+
+    def on_before_optimizer_step(self, trainer: Any, module: nn.Module, optimizer: Any) -> None:
+        stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        for name, each in module.named_parameters():
+            if id(each) in stepped and each.grad is not None:
+                whole = _whole(each.grad)  # its norm covers the few rows that an embedding's has
+                self.record.gradients.setdefault((self._step, name), torch.cat([_sample(whole), _sample(whole.norm())]))
+
+    def on_train_batch_end(self, trainer: Any, module: nn.Module, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._unions.after_step(is_stand_in(trainer))
+        if isinstance(outputs, Mapping) and isinstance(outputs.get("loss"), Tensor) and not is_stand_in(trainer):
+            self.record.losses[batch_idx] = _sample(_whole(outputs["loss"])).sum().item()
+            self.record.facts["counts_items"] = "num_items" in outputs
+
+    def on_train_epoch_end(self, trainer: Any, module: nn.Module) -> None:
+        self._phase, trainer.should_stop = "epoch", True
+
+    def on_train_end(self, trainer: Any, module: nn.Module) -> None:
+        self._end_training(trainer, module)
+
+    def _note_updates(self, module: nn.Module) -> None:
+        for name, now in _weights(module).items() if self._step else ():
+            start = self._start.get(name, now[:0])
+            self.record.updates[self._step, name] = now - start if now.shape == start.shape else now
+
+    def _end_training(self, trainer: Any, module: nn.Module) -> None:
+        """All runs evaluate the same weights, so that a difference in training is found only once."""
+        if not self._is_training:
+            return
+        self._is_training, file = False, self._run.lead / "weights"
+        self._note_updates(module)
+        if self._run.leads:
+            weights = {name: _whole(each).cpu() for name, each in _tensors(module).items()}
+            if trainer.is_global_zero:
+                torch.save(weights, file.with_suffix(".draft"))
+                file.with_suffix(".draft").replace(file)
+        elif file.exists():
+            weights = torch.load(file, weights_only=True)
+            for name, each in _tensors(module).items():
+                if name in weights and weights[name].shape == each.shape and not each.is_sparse:
+                    with torch.inference_mode():
+                        _local(each).copy_(weights[name])
+
+    def _start_evaluation(self, trainer: Any, module: nn.Module) -> None:
+        self._end_training(trainer, module)
+        self.reseed(trainer)
+        self._phase = stage_of(trainer)
+
+    def _start_batch(
+        self, trainer: Any, module: nn.Module, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._phase = None
+        self._say(f"{stage_of(trainer)}, batch {batch_idx + 1}")
+
+    def _end_batch(
+        self, trainer: Any, module: nn.Module, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if is_stand_in(trainer):
+            return
+        with contextlib.suppress(Exception):  # a batch may be any object
+            self.record.samples[stage_of(trainer), dataloader_idx] += extract_batch_size(batch)
+        for path, leaf in Tree(outputs, "outputs").leaves.items():
+            if (rows := _rows(leaf)) is not None:
+                self.record.outputs[stage_of(trainer), dataloader_idx, path].append(rows)
+
+    def _end_batches(self, trainer: Any, module: nn.Module) -> None:
+        self._phase = stage_of(trainer)
+
+    on_validation_start = on_test_start = on_predict_start = _start_evaluation
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _start_batch
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch
+    on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _end_batches
+
+    def _say(self, text: str) -> None:
+        if self._status is not None:
+            self._status.write_text(text)
+
+
+class ProbeLogger:
+    """A mixin for Lightning's `DummyLogger`, whose `experiment` takes any call."""
+
+    save_dir = log_dir = ""
+    probe: Probe
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        self.probe.logged(metrics)
+
+
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    return {name: each for name, each in module.state_dict().items() if isinstance(each, Tensor)}
+
+
+def _weights(module: nn.Module) -> dict[str, Tensor]:
+    return {name: _sample(_whole(each)) for name, each in _tensors(module).items()}
+
+
+def _local(tensor: Any) -> Tensor:
+    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()
+
+
+def _whole(tensor: Any) -> Tensor:
+    """For a sharded tensor, this is a collective."""
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().to_dense()
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).flatten()
+    return flat[:: len(flat) // _ELEMENTS | 1].to("cpu", torch.float32, copy=True)
+
+
+def _rows(leaf: Any) -> Tensor | None:
+    """Return a table of numbers with a row for each entry of `leaf`, if it has entries."""
+    if isinstance(leaf, list) and leaf and all(isinstance(each, str | int | float) for each in leaf):
+        leaf = np.array([zlib.crc32(ascii(each).encode()) if isinstance(each, str) else float(each) for each in leaf])
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
+        leaf = torch.from_numpy(leaf.astype(np.float64))
+    if not isinstance(leaf, Tensor) or leaf.is_nested or hasattr(leaf, "full_tensor") or not leaf.ndim:
+        return None
+    table = _whole(leaf.as_subclass(Tensor)).reshape(len(leaf), math.prod(leaf.shape[1:]))
+    return table[:, :: table.shape[1] // _ELEMENTS_OF_A_ROW | 1].real.to("cpu", torch.float64, copy=True)
