@@ -54,6 +54,11 @@ def test_it_has_a_gpus_rules_and_counts_costs(hardware):
             dist.all_reduce(x[:, ::2])
         with pytest.raises(RuntimeError, match="different call"):
             dist.all_reduce(x[: 1 + dist.get_rank()])
+        groups = [dist.group.WORLD, dist.new_group()]
+        with pytest.raises(RuntimeError, match="different call"):
+            dist.all_reduce(x, group=groups[dist.get_rank()], async_op=True)
+        with pytest.raises(RuntimeError, match="different call"):
+            dist.all_reduce(x) if dist.get_rank() else dist.destroy_process_group()
 
         with hardware.costs() as costs:
             dist.all_reduce(x)

@@ -51,10 +51,10 @@ class Channel:
         """Say whether `tensor` can travel on the device plane. If not, it takes the host plane."""
         return not tensor.is_cpu and tensor.device.type in self._device_types
 
-    def device_plane(self, tensors: Iterable[Tensor], differentiable: bool) -> DevicePlane:
-        """Return the plane for `tensors`, which are on a device on some rank. All ranks must ask together."""
+    def device_plane(self, tensors: Iterable[Tensor]) -> DevicePlane:
+        """Return the plane for `tensors`, which are on a device on some rank."""
         own = next((tensor.device for tensor in tensors if self.stays_on_device(tensor)), None)
-        return planes.device_plane(self._process_group, groups.accelerator_of(self.group, own), differentiable)
+        return DevicePlane(self._process_group, groups.accelerator_of(self.group, own))
 
     def swap(self, messages: Sequence[Bytes]) -> list[Bytes]:
         """Send each rank its message and return each rank's message to us, on the host plane.

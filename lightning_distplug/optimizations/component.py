@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_distplug.collectives.agreement import require_same, share
 from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.compat.ddp_order import ahead_of_ddp
 from lightning_distplug.compat.training import ddp_options, skip_next_buffer_broadcast, wrap_without_hook
 from lightning_distplug.component import Component, Groups
 from lightning_distplug.optimizations.checkpoint import Checkpointer, require_known_version
@@ -108,6 +109,11 @@ class Optimizations(Component):
         if self._synced is not None and self.trainer.training:
             self._synced.after_backward()
         return loss
+
+    def all_gather(
+        self, proceed: Callable[..., Tensor], tensor: Tensor, group: Any = None, sync_grads: bool = False
+    ) -> Tensor:
+        return proceed(ahead_of_ddp(tensor) if sync_grads else tensor, group, sync_grads)
 
     def common_parameters(self) -> dict[str, Tensor]:
         """Return those that must be equal on all ranks now."""

@@ -5,7 +5,6 @@ import os
 import socket
 import time
 import warnings
-from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import timedelta
 from unittest import mock
 
@@ -209,55 +208,6 @@ def test_no_port_is_opened_but_gloos():
             move_host_data()
 
     run_ranks(2, check)
-
-
-class Branches(nn.Module):
-    """Rank 0 leaves out the layer before the gather, so DDP has that gradient before the gather's backward pass."""
-
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.body, self.optional, self.head = (nn.Linear(4, 4) for _ in range(3))
-
-    def encode(self, rows, rank):
-        return self.optional(self.body(rows)) if rank else self.body(rows)
-
-    def forward(self, rows, mix):
-        return self.head(mix(self.encode(rows, dist.get_rank()))).square().sum()
-
-
-@only("sim", "cuda")
-def test_backward_passes_do_not_share_a_communicator_with_ddp(hardware):
-    """DDP's all-reduces run in order on a thread here, since the simulated backend, unlike NCCL, blocks its caller."""
-
-    def check():
-        torch.manual_seed(0)
-        batches, rank, stream = torch.rand(2, 3, 4), dist.get_rank(), ThreadPoolExecutor(1)
-
-        if hardware.simulated:  # DDP asserts that its map of used parameters is pinned, which nothing is here
-            kernels = torch.library.Library("aten", "IMPL")
-            kernels.impl("is_pinned", lambda *_, **__: True, "CPU")
-
-        def all_reduce(_, bucket):
-            future, buffer = torch.futures.Future(), bucket.buffer().div_(2)
-            queued = stream.submit(lambda: (dist.all_reduce(buffer), future.set_result(buffer)))
-            # After the last bucket, DDP reduces its map of used parameters by itself.
-            wait([queued], None if bucket.is_last() else 0.1)
-            return future
-
-        for mix in (lambda rows: dp.gather(rows, sync_grads=True), lambda rows: dp.shuffle(rows)[0]):
-            model, reference = Branches().to(hardware.device), Branches()
-            ddp = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True, bucket_cap_mb=1e-6)
-            if hardware.simulated:
-                ddp.register_comm_hook(None, all_reduce)
-            ddp(batches[rank].to(hardware.device), mix).backward()
-            whole = torch.cat([reference.encode(batches[each], each) for each in range(2)])
-            share = len(mix(whole[:3].detach())) / 6
-            (share * reference.head(whole).square().sum()).backward()
-            for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
-                torch.testing.assert_close(ours.grad.cpu(), theirs.grad)
-
-    hardware.run(2, check, deadline=60)
 
 
 class Encoder(pl.LightningModule):

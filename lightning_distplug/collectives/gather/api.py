@@ -192,7 +192,7 @@ def _move(
                 reader.take(count)  # that rank could not know that its part would go again
     if device_leaves:
         parts = [leaf.part for leaf in device_leaves]
-        plane = channel.device_plane(parts, bool(tracked_on_device))
+        plane = channel.device_plane(parts)
         wholes = on_device.all_gather(plane, [leaf.layout for leaf in device_leaves], parts)
         for leaf, whole in zip(device_leaves, wholes, strict=True):
             leaf.gathered = whole

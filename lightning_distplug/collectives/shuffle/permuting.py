@@ -97,7 +97,7 @@ class Shuffling:
                         readers[place].take((stop - start) * row_bytes(tensor))
         if on_device:
             tensors = (self._sources[name][1] for name in on_device)
-            plane = channel.device_plane(tensors, not self._tracked.isdisjoint(on_device))
+            plane = channel.device_plane(tensors)
             self._move(on_device, partial(move_on_device, plane))
         self._move(on_host, partial(move_on_host, channel))
         metadata = self._shuffled_metadata() if any(agreed.numbers[2]) else {}
