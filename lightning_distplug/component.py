@@ -1,16 +1,24 @@
 """How a feature plugs into the strategy."""
 
+from collections.abc import Hashable
 from contextlib import ExitStack
 from typing import NamedTuple
 
 import lightning.pytorch as pl
 
-from lightning_distplug.collectives.group import Group
+from lightning_distplug.collectives.group import ALONE, Group, rank
 
 
 class Groups(NamedTuple):
     control: Group  # all ranks
     data: Group  # this rank, and one with each other share of the samples
+    peers: Group = ALONE  # this rank, and the others with its share. Their numbers follow each other.
+    is_sharded: bool = False  # whether every forward pass is a collective
+
+    @property
+    def place(self) -> Hashable:
+        """A mark that peers share, or `None` if there are none."""
+        return None if self.peers is ALONE else ("place", rank(self.data))
 
 
 class Component:

@@ -4,11 +4,12 @@ Importing this module registers the `"distplug"` strategies there.
 """
 
 import pytorch_lightning as pl
-from pytorch_lightning.strategies import DDPStrategy, StrategyRegistry
+from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy, StrategyRegistry
 
 import lightning_distplug as dp
 from lightning_distplug import *  # noqa: F403
 from lightning_distplug.strategy.ddp import DDPMixin
+from lightning_distplug.strategy.model_parallel import ModelParallelMixin
 from lightning_distplug.trainer import TrainerBase
 
 __all__ = dp.__all__
@@ -16,6 +17,10 @@ __all__ = dp.__all__
 
 class DistPlugStrategy(DDPMixin, DDPStrategy):  # type: ignore[no-redef, misc]
     __doc__ = DDPMixin.__doc__
+
+
+class DistPlugModelParallelStrategy(ModelParallelMixin, ModelParallelStrategy):  # type: ignore[no-redef, misc]
+    __doc__ = ModelParallelMixin.__doc__
 
 
 class DistPlugTrainer(TrainerBase, pl.Trainer):  # type: ignore[no-redef, misc]
@@ -33,3 +38,4 @@ RankLogging = _rebased(dp.RankLogging)  # type: ignore[misc, assignment]
 WriteOutputs = _rebased(dp.WriteOutputs)  # type: ignore[misc, assignment]
 
 DistPlugStrategy.register_strategies(StrategyRegistry)
+DistPlugModelParallelStrategy.register_strategies(StrategyRegistry)

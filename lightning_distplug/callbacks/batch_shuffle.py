@@ -13,9 +13,11 @@ from torch import nn
 from lightning_distplug.batch_shuffle.shuffled_module import ShuffledModule
 from lightning_distplug.collectives.agreement import share
 from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.group import world_size
 from lightning_distplug.collectives.permutation import derive_seed
 from lightning_distplug.compat.namespaces import from_lightning, require_namespace_of
 from lightning_distplug.compat.run_end import until_run_ends
+from lightning_distplug.compat.sharded import mesh_groups
 from lightning_distplug.compat.trainer_state import group_of
 from lightning_distplug.compat.training import batch_norms, submodules_as_written
 
@@ -85,7 +87,8 @@ class BatchShuffle(pl.Callback):
                 )
             if not layers:
                 rank_zero_warn(f"BatchShuffle has no effect: {name!r} has no BatchNorm layer. Leave the callback out.")
-        if trainer.world_size * self.splits == 1 and not getattr(trainer.strategy, "micro_batch_size", None):
+        ranks = world_size(mesh_groups(trainer)[0])
+        if ranks * self.splits == 1 and not getattr(trainer.strategy, "micro_batch_size", None):
             rank_zero_warn("BatchShuffle has no effect on one rank with one statistic group. Pass `splits=4` or more.")
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -95,7 +98,7 @@ class BatchShuffle(pl.Callback):
         self._run = until_run_ends(trainer)
         self._run.callback(self._shuffled.clear)
         for name, module in self._find_modules(pl_module).items():
-            self._shuffled.append(ShuffledModule(name, self.splits, group))
+            self._shuffled.append(ShuffledModule(name, self.splits, mesh_groups(trainer)[0]))
             self._shuffled[-1].attach(module, self._run)
 
     def on_train_batch_start(self, *_: Any) -> None:

@@ -24,6 +24,7 @@ from lightning_distplug.data.streams import StreamShard
 from lightning_distplug.lockstep.stand_in import is_stand_in
 from lightning_distplug.outputs.joining import Outputs
 from lightning_distplug.outputs.parent_process import ResultForParent
+from lightning_distplug.outputs.peers import PeerOutputs
 from lightning_distplug.outputs.reader import Reader, copies_among, readers_of, recording
 from lightning_distplug.outputs.sample_order import recorded
 from lightning_distplug.outputs.stages import STAGES, read_stages, stage_of
@@ -32,19 +33,22 @@ from lightning_distplug.outputs.stages import STAGES, read_stages, stage_of
 class _Collecting:
     """One loader's outputs on this rank."""
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader, self._fingerprint = reader, Fingerprint()
+    def __init__(self, reader: Reader, peers: PeerOutputs) -> None:
+        self._reader, self._peers, self._fingerprint = reader, peers, Fingerprint()
         self._spans_ranks = reader.recorder is not None and reader.recorder.spans_ranks
         self._outputs = Outputs(self._spans_ranks)
 
     def add(self, output: Any, batch: Any) -> None:
+        output = self._peers.whole(output, "GatherOutputs")
+        if self._peers.is_copy:
+            return
         self._outputs.add(*self._reader.read(output, batch))
         if self._reader.may_have_copies:
             self._fingerprint.add(output)
 
     def join(self, channel: Channel, dst: str | int) -> Any:
         if self._reader.may_have_copies:
-            own = self._reader.fingerprint, self._fingerprint.value
+            own = None if self._peers.is_copy else self._reader.fingerprint, self._fingerprint.value
             samples, outputs = zip(*share(channel, "GatherOutputs", own), strict=True)
             if channel.me in copies_among(samples, outputs, "GatherOutputs"):
                 self._outputs = Outputs(self._spans_ranks)
@@ -105,7 +109,8 @@ class GatherOutputs(pl.Callback):
     def _start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if stage_of(trainer) in self.stages:
             self._outputs = []
-            self._collecting = [_Collecting(reader) for reader in readers_of(trainer, "GatherOutputs")]
+            readers = readers_of(trainer, "GatherOutputs")
+            self._collecting = [_Collecting(each, PeerOutputs(trainer, each.loader)) for each in readers]
 
     def _add(
         self,

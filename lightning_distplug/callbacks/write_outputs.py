@@ -11,12 +11,15 @@ import lightning.pytorch as pl
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning_utilities.core.imports import RequirementCache
 
-from lightning_distplug.compat.namespaces import is_ours, require_namespace_of
+from lightning_distplug.compat.loops import observer_of
+from lightning_distplug.compat.namespaces import is_lightning, is_ours, require_namespace_of
 from lightning_distplug.compat.prediction import forget_seen_indices, keeps_predictions, seen_index_keeper
 from lightning_distplug.compat.run_end import until_run_ends
+from lightning_distplug.compat.sharded import is_dtensor
 from lightning_distplug.compat.trainer_state import group_of, run_store
 from lightning_distplug.data.digests import weights_digest
 from lightning_distplug.lockstep.stand_in import is_stand_in
+from lightning_distplug.outputs.peers import PeerOutputs
 from lightning_distplug.outputs.progress_bar import JobProgress
 from lightning_distplug.outputs.reader import readers_of, recording
 from lightning_distplug.outputs.sample_order import recorded
@@ -26,6 +29,7 @@ from lightning_distplug.outputs.stages import read_stages, stage_of
 if TYPE_CHECKING:
     from lightning_distplug.outputs.parquet.writing import FolderRun
 
+_SHARDING = "ModelParallelStrategy", "FSDPStrategy", "DeepSpeedStrategy"
 _PARQUET_EXTRA = RequirementCache("pyarrow>=17")
 
 
@@ -46,6 +50,7 @@ class WriteOutputs(pl.Callback):
     _run: "FolderRun | None"
     _progress: JobProgress | None
     _index_keepers: list[Any]
+    _peers: list[PeerOutputs]
     _replaces_bar: bool
 
     def __init__(
@@ -111,9 +116,11 @@ class WriteOutputs(pl.Callback):
         if any(_needs_all_steps(each, self) for each in trainer.callbacks):  # type: ignore[attr-defined]
             rank_zero_info("WriteOutputs: another callback takes the outputs too, so every step runs again.")
             return loader
-        undo = without_known(
-            loader, trainer.global_rank, trainer.world_size, known.has, lambda: trainer.num_predict_batches[index]
-        )
+        if observer_of(trainer) is None and any(is_lightning(trainer.strategy, each) for each in _SHARDING):
+            rank_zero_info("WriteOutputs: this strategy needs all ranks in each step, so every step runs again.")
+            return loader
+        rank, ranks = PeerOutputs(trainer, loader).first, trainer.world_size
+        undo = without_known(loader, rank, ranks, known.has, lambda: trainer.num_predict_batches[index])
         self._until_teardown.callback(undo)
         return loader
 
@@ -124,8 +131,14 @@ class WriteOutputs(pl.Callback):
         readers = readers_of(trainer, "WriteOutputs")
         limits = trainer.num_predict_batches if trainer.predicting else [math.inf] * len(readers)
         rank, ranks = trainer.global_rank, trainer.world_size
-        sources = [Source(reader, rank, ranks, limit) for reader, limit in zip(readers, limits, strict=True)]
-        total = run.start(sources, self.rows_per_file, None if rank else weights_digest(pl_module))
+        self._peers = [PeerOutputs(trainer, each.loader) for each in readers]
+        sources = [
+            Source(reader, peers.first, ranks, limit, peers.exist)
+            for reader, peers, limit in zip(readers, self._peers, limits, strict=True)
+        ]
+        is_sharded = any(map(is_dtensor, pl_module.parameters()))
+        weights = weights_digest(pl_module) if is_sharded or rank == 0 else None
+        total = run.start(sources, self.rows_per_file, None if rank else weights)
         self._index_keepers = [seen_index_keeper(trainer, reader.loader) for reader in readers]
         if trainer.predicting:
             store = run_store(trainer, "progress") if ranks > 1 else None
@@ -143,7 +156,7 @@ class WriteOutputs(pl.Callback):
     ) -> None:
         if self._run is None or is_stand_in(trainer):
             return
-        self._run.add(outputs, batch, dataloader_idx)
+        self._run.add(self._peers[dataloader_idx].whole(outputs, "WriteOutputs"), batch, dataloader_idx)
         if (keeper := self._index_keepers[dataloader_idx]) is not None:
             forget_seen_indices(keeper)
         if self._progress is not None:
@@ -168,10 +181,12 @@ class WriteOutputs(pl.Callback):
         self._forget_run()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_until_teardown": ExitStack(), "_run": None, "_progress": None, "_index_keepers": []}
+        idle: dict[str, Any] = {"_run": None, "_progress": None, "_index_keepers": [], "_peers": []}
+        return {**vars(self), **idle, "_until_teardown": ExitStack()}
 
     def _forget_run(self) -> None:
         self._run, self._progress, self._index_keepers, self._replaces_bar = None, None, [], False
+        self._peers = []
 
 
 def read_outputs(folder: str | os.PathLike) -> list[Any]:

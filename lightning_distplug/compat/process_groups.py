@@ -17,10 +17,10 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
     return dist.distributed_c10d._get_process_group_store(group)
 
 
-def collective_count() -> int:
-    """Return a number that rises with each collective of this process, in any group that torch knows."""
+def collective_count(groups: list[dist.ProcessGroup] | None = None) -> int:
+    """Return a number that rises with each collective of this process, in `groups` or any that torch knows."""
     count = 0
-    for group in list(dist.distributed_c10d._world.pg_map):
+    for group in groups or list(dist.distributed_c10d._world.pg_map):
         for device in group._device_types:
             try:
                 count += group._get_backend(device)._get_sequence_number_for_group()  # type: ignore[attr-defined]

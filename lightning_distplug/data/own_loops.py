@@ -10,6 +10,8 @@ from lightning_distplug.collectives.agreement import preparing, require_same, sh
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.group import Group
 from lightning_distplug.compat.loaders import index_sampler, is_indexed, with_index_sampler
+from lightning_distplug.compat.sharded import live_units
+from lightning_distplug.data.in_turn import HAS_PEERS, InTurn
 from lightning_distplug.data.plan import even_runs, split_for, without_padding
 from lightning_distplug.data.shard import shard_loader
 from lightning_distplug.data.streams import StreamShard
@@ -20,7 +22,8 @@ def shard(loader: Iterable[Any], group: Group = None) -> Iterable[Any]:
 
     Every rank of the group must call it. Shares may be uneven or empty, so join the results with `gather` after the
     loop. `drop_last` and the padding of a distributed sampler are taken out, also from `trainer.train_dataloader`.
-    The order is drawn at the call: call it again for another.
+    The order is drawn at the call: call it again for another. With a model that FSDP2 has sharded, a rank whose
+    share has ended lends its shards until all have.
 
     Args:
         loader: A DataLoader, with the same dataset on all ranks. Of a stream or any other iterable, each rank reads
@@ -32,6 +35,11 @@ def shard(loader: Iterable[Any], group: Group = None) -> Iterable[Any]:
         >>> [batch.tolist() for batch in shard(DataLoader(range(3), 2, drop_last=True))]
         [[0, 1], [2]]
     """
+    if group is None and HAS_PEERS.get():
+        raise ValueError(
+            "shard: tensor-parallel peers need the same samples. Pass "
+            "`group=self.device_mesh.get_group('data_parallel')`, here and to `gather`."
+        )
     channel = Channel.open(group)
     with preparing(channel, "shard"):
         own = shard_loader(loader, _keeping_the_last_batch, allowed=True)
@@ -48,15 +56,15 @@ def shard(loader: Iterable[Any], group: Group = None) -> Iterable[Any]:
                 "shard leaves this stream as it is, because it starts differently on each rank. That is right if it "
                 "shards itself. If it is only shuffled or augmented, give it the same seed on every rank."
             )
-        return stream
+        return InTurn(stream, channel) if channel.peers and live_units() else stream
     shares = [each for _, each in reports]
     if is_own_share:
-        own.batches = (without_padding(shares) if own.yields_lists else shares)[channel.me]
+        shares = without_padding(shares) if own.yields_lists else shares
     else:
-        own.batches = even_runs(split_for(shares[0], channel.size) if own.yields_lists else shares[0], channel.size)[
-            channel.me
-        ]
-    return own.loader(own.whole)
+        shares = even_runs(split_for(shares[0], channel.size) if own.yields_lists else shares[0], channel.size)
+    own.batches = shares[channel.me]
+    loader = own.loader(own.whole)
+    return InTurn(loader, channel) if len(set(map(len, shares))) > 1 and live_units() else loader
 
 
 def _keeping_the_last_batch(loader: Any) -> Any:

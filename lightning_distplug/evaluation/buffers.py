@@ -42,6 +42,14 @@ def sync_as_ddp_would(channel: Channel, model: DistributedDataParallel) -> None:
         _copy_rank_zeros(channel, _buffers(model.module, model))
 
 
+def sync_statistics(channel: Channel, root: nn.Module) -> None:
+    """A sharded model has no DDP to do it. Training does not read them, so they need not be put back."""
+    layers = {name: each for name, each in root.named_modules() if hasattr(each, "track_running_stats")}
+    named = (each for name, layer in layers.items() for each in layer.named_buffers(name, recurse=False))
+    if buffers := {name: buffer for name, buffer in named if type(buffer) is Tensor}:
+        _copy_rank_zeros(channel, buffers)
+
+
 def _buffers(root: nn.Module, model: DistributedDataParallel) -> dict[str, Tensor]:
     return {
         name: buffer
@@ -64,7 +72,7 @@ def _copy_rank_zeros(channel: Channel, buffers: dict[str, Tensor]) -> None:
         return
     device = backend_device(channel.group, prefer=alike[0].device)
     content = torch.cat([as_bytes(buffer).to(device) for buffer in alike])
-    unannounced(dist.broadcast, content, 0, channel.group)
+    unannounced(dist.broadcast, content, channel.ranks[0], channel.group)
     for buffer, part in zip(alike, content.split([buffer.nbytes for buffer in alike]), strict=True):
         if channel.me != 0:
             buffer.detach().copy_(part.view(buffer.dtype).view(buffer.shape))

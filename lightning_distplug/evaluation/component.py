@@ -79,6 +79,7 @@ class Evaluation(Component):
         if not self.takes_uneven_data():
             return proceed(tensor, group, sync_grads)
         if is_stand_in(self.trainer):  # the step may index the result by its rank
+            Channel.open(group or self.group)
             return apply_to_collection(tensor, Tensor, lambda each: each.expand(world_size(group), *each.shape).clone())
         group, device = group or self.group, self.trainer.strategy.root_device
         is_everyone = world_size(group) == self.trainer.world_size

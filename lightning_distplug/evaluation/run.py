@@ -13,13 +13,14 @@ from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.participants import among
 from lightning_distplug.compat.loops import ObservedEvaluationLoop, ObservedLoop, ObservedPredictionLoop
 from lightning_distplug.compat.metrics import fingerprinted_metrics, forget_results, row_types, type_empty_states
+from lightning_distplug.compat.sharded import live_units, reshard, watching_gathers
 from lightning_distplug.compat.trainer_state import run_store, strategy_timeout
 from lightning_distplug.component import Groups
 from lightning_distplug.data.fingerprint import Fingerprint
 from lightning_distplug.data.random_state import RandomState
 from lightning_distplug.data.streams import samples_in
 from lightning_distplug.evaluation.assignment import Assignment
-from lightning_distplug.evaluation.buffers import rank_zero_buffers, sync_as_ddp_would
+from lightning_distplug.evaluation.buffers import rank_zero_buffers, sync_as_ddp_would, sync_statistics
 from lightning_distplug.evaluation.data_checks import DataChecks
 from lightning_distplug.evaluation.logged_values import EPOCH_VALUES, LoggedValues
 from lightning_distplug.evaluation.own_state import appended_rows_dropped
@@ -29,6 +30,8 @@ from lightning_distplug.evaluation.random_state import realign
 from lightning_distplug.evaluation.same_samples import SameSamples
 from lightning_distplug.lockstep.calls import Calls
 from lightning_distplug.lockstep.heartbeat import Heartbeat
+from lightning_distplug.lockstep.layers import Layers
+from lightning_distplug.lockstep.peers import Peers
 from lightning_distplug.lockstep.signals import Signals
 from lightning_distplug.lockstep.stand_in import StandIns, lend, spare
 from lightning_distplug.lockstep.sync_points import Phase, Position, Stage, SyncPoints
@@ -56,13 +59,16 @@ class ExactEvaluation:
     def __init__(self, groups: Groups, signals: Signals, options: Options, loop: ObservedLoop) -> None:
         self._loop, self._signals, self._until_teardown = loop, signals, ExitStack()
         channel = self._channel = Channel(groups.control)
+        self._groups, self._data = groups, Channel(groups.data)
+        self._peers = Peers(groups.peers, loop.trainer.strategy.root_device)
+        self._layers: Layers | None = None
         self._warn = WarnOnce()
         self._checks = DataChecks(channel, self._warn, self._until_teardown)
         numbers_batches = options.exact_predict and isinstance(loop, ObservedPredictionLoop)
         if numbers_batches and options.eval_batches == "global":
             raise ValueError("exact_predict=True needs one device's batches. Leave out eval_batches='global'.")
         layout = "whole" if numbers_batches else options.eval_batches
-        self._assignment = Assignment(loop, channel, Channel(groups.data), self._checks, layout, options.shard_streams)
+        self._assignment = Assignment(loop, channel, self._data, self._checks, layout, options.shard_streams)
         self._assignment.splits_batches = not numbers_batches
         self._until_teardown.callback(self._assignment.release)
         self._predictions = Predictions(loop, channel, self._assignment) if numbers_batches else None
@@ -103,17 +109,23 @@ class ExactEvaluation:
         ]
         assignment.start_run()
         for each, part in zip(self.passes, assignment.parts, strict=True):
-            each.fingerprint = Fingerprint() if part.may_have_copies else None
-        self.same_samples = SameSamples(self.passes, loop.is_sequential, loop.trainer.lightning_module)
+            is_dealt = self._peers.exist and part.shard is not None
+            each.fingerprint = Fingerprint() if part.may_have_copies and not is_dealt else None
+        self.same_samples = SameSamples(
+            self.passes, loop.is_sequential, loop.trainer.lightning_module, self._groups.place
+        )
         return self.passes
 
     @contextmanager
     def running(self) -> Iterator[None]:
         loop, points = self._loop, SyncPoints(self._channel, self._signals)
         self._points, self._stand_ins, self._runs = points, StandIns(loop.trainer), self._runs + 1
-        self.same_samples = SameSamples([], True, loop.trainer.lightning_module)
-        self._calls = Calls(points, self, self._until_run_ends)
-        if self._store is not None:
+        self.same_samples = SameSamples([], True, loop.trainer.lightning_module, self._groups.place)
+        self._calls = Calls(points, self, self._until_run_ends, self._groups)
+        self._peers.align_random_state()
+        if self._groups.is_sharded and self._channel.peers:
+            self._layers = Layers(points)
+        elif self._store is not None:
             store = dist.PrefixStore(str(self._runs), self._store)
             timeout = strategy_timeout(loop.trainer).total_seconds()
             self._heartbeat = Heartbeat(points, self._calls, self._signals, store, timeout)
@@ -123,6 +135,7 @@ class ExactEvaluation:
             exact_monai_metrics(),
             fingerprinted_metrics(lambda metric: self.same_samples.of_metric(metric)),
             among(self._calls if self._channel.peers else None),
+            watching_gathers(None if self._layers is None else self._layers.before_gather),
         ):
             if isinstance(loop, ObservedEvaluationLoop):
                 self._values = LoggedValues(loop, points, self._warn, lambda at: self.same_samples.of_loader(at))
@@ -134,6 +147,7 @@ class ExactEvaluation:
                 raise
             else:
                 points.wait_for_all()
+                self._reshard()
             finally:
                 points.position, self._batch = Position(Stage.AFTER_STEPS), None
 
@@ -142,6 +156,9 @@ class ExactEvaluation:
         self._watch_calls_if_uneven()
         if isinstance(model := trainer.strategy.model, DistributedDataParallel):
             self._until_run_ends.enter_context(rank_zero_buffers(self._channel, model, trainer.callbacks))
+        elif self._groups.is_sharded:
+            with among(None):
+                sync_statistics(self._data, model)
 
     def before_steps(self) -> None:
         # A start hook's collectives come first.
@@ -162,7 +179,8 @@ class ExactEvaluation:
         step = points.own_steps - self._steps_before_loader[self._channel.me]
         points.position = Position(Stage.STEPS, loader, step=step + 1)
         points.own_steps += 1
-        self._batch = spare(batch) if self._calls.sees_raw_calls else None
+        self._batch = spare(batch) if self._calls.sees_raw_calls or self._layers else None
+        self._meet_for_step()
         self.same_samples.start_loader(loader)
         if self._values is not None:
             planned = () if part.shard is None or not part.shard.yields_lists else part.shard.planned()
@@ -170,6 +188,16 @@ class ExactEvaluation:
             self._values.before_step(loader, samples)
         if self._predictions is not None:
             self._predictions.add_step(loader, step)
+
+    def _meet_for_step(self) -> None:
+        if self._layers is not None:
+            self._calls.meet_for_step()
+            self._layers.start_step()
+
+    def _reshard(self) -> None:
+        """FSDP keeps its root whole after a forward pass. A hook that swaps weights must find the shards."""
+        if self._groups.is_sharded:
+            reshard(live_units())
 
     def batch_number(self, loader: int, step: int) -> int:
         return step if self._predictions is None else self._predictions.number(loader, step)
@@ -192,6 +220,7 @@ class ExactEvaluation:
         waiting_at = points.position
         points.position, self._calls.standing_in = position._replace(phase=Phase.STEP), True
         try:
+            self._meet_for_step()
             with self._stand_ins.step(), appended_rows_dropped(trainer):
                 self._loop.run_stand_in(batch, position.step - 1, position.loader)
         finally:
@@ -201,6 +230,7 @@ class ExactEvaluation:
         self._close_loaders_before(len(self._assignment.parts) if self._loop.is_sequential else 1)
         self._points.position, self._batch = Position(Stage.AFTER_STEPS), None
         module = self._loop.trainer.lightning_module
+        self._reshard()
         forget_results(module, everywhere=True)
         fingerprints = [None if each.fingerprint is None else each.fingerprint.value for each in self.passes]
         reports: Mapping[int, Any] = self._points.wait_for_all(content=(row_types(module), fingerprints))

@@ -9,7 +9,10 @@ from lightning_distplug.evaluation.passes import Pass
 
 
 class SameSamples:
-    def __init__(self, passes: Sequence[Pass], is_sequential: bool, module: nn.Module) -> None:
+    """`place` serves where the samples say nothing. It is the same on tensor-parallel peers, and else `None`."""
+
+    def __init__(self, passes: Sequence[Pass], is_sequential: bool, module: nn.Module, place: Hashable) -> None:
+        self._place = place
         self._fingerprints, self._is_sequential = [each.fingerprint for each in passes], is_sequential
         self._module = module
         self._updates: dict[int, dict[int, int]] = {}  # of each metric, when each loader began
@@ -33,4 +36,4 @@ class SameSamples:
 
     def _of(self, loaders: Iterable[int]) -> Hashable:
         values = tuple(None if (each := self._fingerprints[index]) is None else each.value for index in loaders)
-        return values if values and None not in values else None
+        return values if values and None not in values else self._place

@@ -1,7 +1,8 @@
 """Collectives that the user's code starts during evaluation.
 
 Ours run among the ranks that make the call. torch's own need their whole group, and a metric needs every rank's
-states, so for those a rank without the step stands in. On even data torch's own are left alone.
+states, so for those a rank without the step stands in. On even data torch's own are left alone. A sharded model
+needs every rank in every step.
 """
 
 import re
@@ -13,8 +14,9 @@ from typing import Any, Protocol
 from lightning_distplug.collectives.agreement import CollectiveError, require_same
 from lightning_distplug.collectives.group import Group, membership, name_ranks
 from lightning_distplug.collectives.participants import Kind
-from lightning_distplug.compat.process_groups import collective_count
 from lightning_distplug.compat.raw_calls import BATCH_OF_PAIRS, describe, is_pairwise, watching_raw_calls
+from lightning_distplug.compat.sharded import own_collective_count
+from lightning_distplug.component import Groups
 from lightning_distplug.lockstep.sync_points import Position, SyncPoints
 
 _STOCK = "set `DistPlugStrategy(exact_eval=False)` to pad the data as stock DDP does"
@@ -22,6 +24,7 @@ _FIX = (
     "Use `self.all_gather` or `lightning_distplug.gather`, which take uneven data. For a call in a step, you can set "
     f'`eval_batches="global"` for batches of equal sizes. Or {_STOCK}.'
 )
+_STEP = "a step"
 _MOVES_ROWS = re.compile(rf"gather|shuffle|all_?to_?all|{BATCH_OF_PAIRS}")
 
 # The group's ranks, or `None` for all; the call's kind, or torch's method with its shapes; whether it is torch's.
@@ -37,7 +40,9 @@ class Steps(Protocol):
 
 
 class Calls:
-    def __init__(self, points: SyncPoints, steps: Steps, until_run_ends: ExitStack) -> None:
+    def __init__(self, points: SyncPoints, steps: Steps, until_run_ends: ExitStack, groups: Groups) -> None:
+        self._is_sharded = groups.is_sharded
+        self._count = partial(own_collective_count, groups.peers)
         self._points, self._steps, self._until_run_ends = points, steps, until_run_ends
         self.standing_in = self.sees_raw_calls = False
         self.missed_in_steps = False  # by a rank that had no such step
@@ -47,6 +52,25 @@ class Calls:
         self._stood_in_at: tuple[int, int] | None = None
         self._pairs_allowed_at: Position | None = None
         points.listeners["call"] = self._check
+        points.listeners[_STEP] = self._require_all
+
+    def meet_for_step(self) -> None:
+        """Return once every rank is about to run this step, or to stand in for it."""
+        self._points.sync(_STEP)
+
+    def _require_all(self, present: Mapping[int, None]) -> Callable[[], None] | None:
+        notes = self._points.notes
+        here, absent = notes[min(present)].position, [rank for rank in range(len(notes)) if rank not in present]
+        if not absent:
+            return None
+        if not self._can_stand_in(here, absent):
+            raise CollectiveError(
+                f"A sharded model needs every rank in each evaluation step, and {name_ranks(absent)} cannot stand in "
+                f"for step {here.step}. Have the step take `batch` and not `dataloader_iter`, or {_STOCK}."
+            )
+        self._stood_in_at = here.loader, here.step
+        self.watch_raw_calls()
+        return partial(self._steps.stand_in, here, min(present), absent)
 
     def watch_raw_calls(self) -> None:
         if not self.sees_raw_calls:
@@ -54,11 +78,11 @@ class Calls:
             self._until_run_ends.enter_context(watching_raw_calls())
 
     def start_steps(self) -> None:
-        self._count_before_steps = collective_count()
+        self._count_before_steps = self._count()
 
     @property
     def steps_make_unseen_calls(self) -> bool:
-        return not self.sees_raw_calls and collective_count() != self._count_before_steps
+        return not self.sees_raw_calls and self._count() != self._count_before_steps
 
     @property
     def steps_exchanged_data(self) -> bool:
@@ -67,6 +91,8 @@ class Calls:
     def __call__(self, group: Group, kind: Kind) -> list[int]:
         """Return the global ranks that make the collective of ours that is about to start."""
         if self.standing_in and kind != "metric":
+            if self._is_sharded:  # the others must not wait for a note while this rank waits at the next layer
+                self._points.sync("call")
             return [self._points.channel.ranks[self._points.channel.me]]
         return self._announce(group, kind, False)
 
@@ -93,9 +119,11 @@ class Calls:
         call = None if everyone else tuple(members), name, is_raw
         present = points.sync("call", call, payload=payload)
         # Calls of ours that differ meet all the same, and say so themselves.
-        return [rank for rank, theirs in present.items() if (theirs[0], theirs[2]) == (call[0], is_raw)]
+        return [rank for rank, theirs in present.items() if theirs and (theirs[0], theirs[2]) == (call[0], is_raw)]
 
-    def _check(self, present: Mapping[int, _Call]) -> Callable[[], None] | None:
+    def _check(self, posted: Mapping[int, _Call | None]) -> Callable[[], None] | None:
+        if not (present := {rank: call for rank, call in posted.items() if call is not None}):
+            return None
         notes, first = self._points.notes, min(present)
         here = notes[first].position
         for members, name, is_raw in dict.fromkeys(present.values()):

@@ -55,7 +55,9 @@ class Source:
         is_copy: Whether a lower rank's sampler has the same samples, so that this rank need not write.
     """
 
-    def __init__(self, reader: Reader, rank: int, ranks: int, limit: int | float) -> None:
+    def __init__(self, reader: Reader, rank: int, ranks: int, limit: int | float, has_peers: bool = False) -> None:
+        """Tensor-parallel peers all give the first one's `rank`."""
+        self._has_peers = has_peers
         loader, recorder = reader.loader, reader.recorder
         self.reader, self._loader, self._recorder, self._rank, self._limit = reader, loader, recorder, rank, limit
         self.is_copy = False
@@ -69,7 +71,7 @@ class Source:
     @property
     def fingerprint(self) -> Hashable:
         """Of the samples of a rank's own loader. Those that a resumed run leaves out of a dataset are not loaded."""
-        if not (self._is_own and self.reader.may_have_copies):
+        if self.is_copy or not (self._is_own and self.reader.may_have_copies):
             return None
         is_partial = isinstance(self._recorder, Recorder) and self._recorder.skipping is not None
         return dataset_digest(self._loader.dataset) if is_partial else self.reader.fingerprint
@@ -78,7 +80,7 @@ class Source:
     def skipped(self) -> int:
         """How many known samples this rank has left out. Rank 0 does that for all ranks' shards."""
         if isinstance(selection := getattr(self._shard, "select", None), _Selection):
-            return 0 if self._rank else sum(selection.skipped.values())
+            return 0 if self._rank or self.is_copy else sum(selection.skipped.values())
         return 0 if self._recorder is None or self.is_copy else self._recorder.skipped
 
     def facts(self) -> Facts:
@@ -88,6 +90,8 @@ class Source:
         return Facts(self._length, self._is_own, self._spans_ranks, order, self._planned(), data, self._replica(data))
 
     def _replica(self, data: str | None) -> Hashable:
+        if self._has_peers:
+            return self._rank
         if not (self._spans_ranks and self.reader.may_have_copies and self._length):
             return None
         rank = getattr(sampler_of(self._loader), "rank", None)

@@ -1,4 +1,4 @@
-"""What the DDP strategy adds to the mixin: device strings, optimisations and its registered names."""
+"""What the DDP strategy adds to the mixin: optimisations and its registered names."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -7,15 +7,13 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
-from lightning_distplug.compat.connector import devices_given_to_trainer
 from lightning_distplug.component import Component, Groups
-from lightning_distplug.devices.errors import DeviceError, quote
-from lightning_distplug.devices.grammar import DevicesInput, parse_devices
+from lightning_distplug.devices.grammar import DevicesInput
 from lightning_distplug.optimizations import Optimization, Plan
 from lightning_distplug.optimizations.component import Optimizations, Planner
+from lightning_distplug.sharding.refusals import refuse_sharded_checkpoint, refuse_sharded_module
 from lightning_distplug.strategy.mixin import DistPlugMixin, forwarded
 from lightning_distplug.strategy.options import refuse_unknown
-from lightning_distplug.strategy.placement import early_devices, place
 
 if TYPE_CHECKING:
     _DDPStrategy = DDPStrategy
@@ -97,12 +95,7 @@ class DDPMixin(DistPlugMixin, _DDPStrategy):
             micro_batch_modules=micro_batch_modules,
         )
         self._planner = Planner(optimizations, on_conflict, self)
-        spec = None if devices is None else parse_devices(devices)
-        self._device_spec = None if spec is None or spec.devices == "auto" else spec
-        if self._device_spec is not None:
-            if self.parallel_devices:
-                raise DeviceError(f"devices={quote(devices)} and `parallel_devices` are both given. Keep one.")
-            self.parallel_devices = early_devices(self._device_spec, self.accelerator)
+        self._take_devices(devices)
 
     @property
     def plan(self) -> Plan:
@@ -123,12 +116,14 @@ class DDPMixin(DistPlugMixin, _DDPStrategy):
     on_train_batch_start = forwarded("on_train_batch_start")
     block_backward_sync = forwarded("block_backward_sync")
 
-    def set_world_ranks(self) -> None:
-        # A Trainer calls this once it has handed over its choices, and before it builds the launcher from them.
-        trainer_devices = devices_given_to_trainer()
-        if trainer_devices is not None:
-            place(self, self._device_spec, trainer_devices)
-        super().set_world_ranks()
+    def setup(self, trainer: Trainer) -> None:
+        if trainer.state.fn == "fit":
+            refuse_sharded_module(trainer.lightning_module)
+        super().setup(trainer)
+
+    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        refuse_sharded_checkpoint(checkpoint_path)
+        return super().load_checkpoint(checkpoint_path, *args, **kwargs)
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:

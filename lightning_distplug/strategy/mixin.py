@@ -10,16 +10,20 @@ from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
 from torch import Tensor
 
 from lightning_distplug.collectives.tracing import untraced
+from lightning_distplug.compat.connector import devices_given_to_trainer
 from lightning_distplug.compat.namespaces import import_advice
 from lightning_distplug.compat.run_end import until_run_ends
 from lightning_distplug.compat.trainer_state import group_of
 from lightning_distplug.component import Component, Groups
+from lightning_distplug.devices.errors import DeviceError, quote
+from lightning_distplug.devices.grammar import DevicesInput, parse_devices
 from lightning_distplug.evaluation.component import Evaluation
 from lightning_distplug.evaluation.run import Options
 from lightning_distplug.lockstep.failures import Failures
 from lightning_distplug.lockstep.signals import Signals
 from lightning_distplug.stalls.component import StallReport
 from lightning_distplug.strategy.options import read_choice, read_count, read_flag, read_modules, read_seconds
+from lightning_distplug.strategy.placement import early_devices, place
 from lightning_distplug.submodules.selection import Selector
 from lightning_distplug.training.component import Training
 from lightning_distplug.training.options import Options as TrainingOptions
@@ -45,7 +49,7 @@ def forwarded(name: str) -> Any:
 
 
 class DistPlugMixin(_Strategy):
-    """It stands before one of Lightning's strategies, whose `__init__` calls `_take_options`."""
+    """It stands before one of Lightning's strategies, whose `__init__` calls `_take_options` and `_take_devices`."""
 
     def _take_options(
         self,
@@ -85,6 +89,21 @@ class DistPlugMixin(_Strategy):
             raise ValueError("exact_train=True gives ranks uneven batches. Leave out uneven_train=False.")
         self.components: list[Component] = []
         self._run = ExitStack()
+
+    def _take_devices(self, devices: DevicesInput | None) -> None:
+        spec = None if devices is None else parse_devices(devices)
+        self._device_spec = None if spec is None or spec.devices == "auto" else spec
+        if self._device_spec is not None:
+            if self.parallel_devices:
+                raise DeviceError(f"devices={quote(devices)} and `parallel_devices` are both given. Keep one.")
+            self.parallel_devices = early_devices(self._device_spec, self.accelerator)
+
+    def set_world_ranks(self) -> None:
+        # A Trainer calls this once it has handed over its choices, and before it builds the launcher from them.
+        trainer_devices = devices_given_to_trainer()
+        if trainer_devices is not None:
+            place(self, self._device_spec, trainer_devices)  # type: ignore[arg-type]
+        super().set_world_ranks()  # type: ignore[misc]
 
     def _groups_for(self, trainer: Trainer) -> Groups:
         """Under plain data parallelism, every rank has samples of its own."""

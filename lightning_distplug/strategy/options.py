@@ -4,6 +4,7 @@ import difflib
 import inspect
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from lightning.pytorch.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
@@ -49,6 +50,13 @@ def read_count(name: str, value: object) -> int | None:
     if value is not None and (type(value) is not int or value < 1):
         raise ValueError(f"{name}={value!r} is not a count of samples. Pass a whole number from 1, or None.")
     return value
+
+
+def read_size(name: str, value: object) -> Any:
+    text = str(value).strip().lower()
+    if text != "auto" and not (text.isdecimal() and int(text) > 0):
+        raise ValueError(f"{name}={value!r} is not a count of ranks. Pass a whole number from 1, or 'auto'.")
+    return text if text == "auto" else int(text)
 
 
 def read_modules(name: str, value: object) -> tuple[Selector, ...]:

@@ -1,0 +1,200 @@
+"""What torch keeps private about FSDP2, and Lightning about its `ModelParallelStrategy`."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.fabric.utilities.data import _auto_add_worker_init_fn
+from lightning.fabric.utilities.load import _METADATA_FILENAME
+from torch import Tensor, nn
+
+from lightning_distplug.collectives.group import ALONE, Group
+from lightning_distplug.collectives.participants import unannounced
+from lightning_distplug.compat.namespaces import is_lightning
+from lightning_distplug.compat.patches import Patch
+from lightning_distplug.compat.process_groups import collective_count
+
+Unit = Any  # the parameters that FSDP gathers in one collective
+Watcher = Callable[[Unit], None]
+
+SHARDED = Patch(
+    "FSDP's gathering of a layer, and the Trainer's inference mode and clipping",
+    "a run of `DistPlugModelParallelStrategy`",
+    "Ranks may need different layers. A gathered layer must stay trainable, and a norm must span all meshes.",
+)
+REST = "_distplug_rest"  # the attribute of a module that the strategy has sharded, which holds FSDP's root
+REST_OF_CHECKPOINT = _METADATA_FILENAME
+seed_workers_by = _auto_add_worker_init_fn
+
+_WATCHER: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+_gather_calls = 0
+
+
+def is_dtensor(value: object) -> bool:
+    """Importing the class takes long, and without the import there is none."""
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def is_pending(value: object) -> bool:
+    """Return whether `value` is the result of a collective that may still be under way."""
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    return isinstance(value, getattr(module, "AsyncCollectiveTensor", ()))
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
+def whole(tensor: Any) -> Any:
+    """Return a plain tensor. For a `DTensor`, all ranks of its mesh must call this."""
+    tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
+    return tensor.wait() if is_pending(tensor) else tensor
+
+
+def laid_out_like(full: Tensor, like: Any) -> Tensor:
+    """Return this rank's part of `full`, which every rank has."""
+    if not is_dtensor(like):
+        return full.to(like.device, copy=True)
+    from torch.distributed.tensor import distribute_tensor
+
+    # Older torch always takes the first rank's, which gives the same.
+    options: Any = {"src_data_rank": None} if torch.__version__ >= "2.7" else {}
+    part = distribute_tensor(full.detach(), like.device_mesh, like.placements, **options)
+    return part.to(like.device, copy=True)
+
+
+def mesh_groups(trainer: pl.Trainer) -> tuple[Group, Group]:
+    """Return the ranks with other samples than this one's, and those with the same. Each has this rank too."""
+    mesh = getattr(trainer.strategy, "_device_mesh", None)
+    everyone = ALONE if trainer.world_size == 1 else None
+    if not is_lightning(trainer.strategy, "ModelParallelStrategy") or mesh is None or mesh.size(1) == 1:
+        return everyone, ALONE
+    return (ALONE, everyone) if mesh.size(0) == 1 else (mesh.get_group(0), mesh.get_group(1))
+
+
+def settle_mesh(strategy: Any, data: int, tensor: int) -> None:
+    strategy._data_parallel_size, strategy._tensor_parallel_size = data, tensor
+
+
+def saves_shards(strategy: Any) -> bool:
+    return strategy._save_distributed_checkpoint
+
+
+def layer_sync(strategy: Any) -> Any:
+    return strategy._layer_sync
+
+
+def ignored_by_ddp(module: nn.Module) -> set[str]:
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def _units(state: Any) -> list[Unit]:
+    units = getattr(state, "_fsdp_param_groups", None)
+    return [each for each in units or [getattr(state, "_fsdp_param_group", None)] if each is not None]
+
+
+def units_in(root: nn.Module) -> list[Unit]:
+    sharded: Iterable[Any] = (each for each in root.modules() if hasattr(type(each), "_get_fsdp_state"))
+    return list(dict.fromkeys(unit for each in sharded for unit in _units(each._get_fsdp_state())))
+
+
+def live_units() -> list[Unit]:
+    """Return this process's, the newest first: ranks may have collected different garbage."""
+    registry = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
+    states = (each() if callable(each) else each for each in reversed(list(registry.values())))
+    return list(dict.fromkeys(unit for state in states for unit in _units(state)))
+
+
+def parameters_of(units: Iterable[Unit]) -> set[Tensor]:
+    return {each.sharded_param for unit in units for each in unit.fsdp_params}
+
+
+def unreduced_gradients(units: Iterable[Unit]) -> Iterator[Tensor]:
+    """Yield those that `set_requires_gradient_sync(False)` and its like have held back."""
+    for unit in units:
+        held = [unit._partial_reduce_output]
+        for each in unit.fsdp_params:
+            held += [each.unsharded_accumulated_grad, getattr(getattr(each, "_unsharded_param", None), "grad", None)]
+        yield from (each for each in held if each is not None)
+
+
+def gradients_of(module: nn.Module) -> Iterator[Tensor]:
+    """Yield this rank's part of each. While a unit is whole, the module does not list its sharded parameters."""
+    units = units_in(vars(module).get(REST, module))
+    gathered = {getattr(each, "_unsharded_param", None) for unit in units for each in unit.fsdp_params}
+    parameters = parameters_of(units) | (set(module.parameters()) - gathered)
+    yield from (local(each.grad) for each in parameters if each.grad is not None)
+    yield from map(local, unreduced_gradients(units))
+
+
+def reshard(units: Iterable[Unit]) -> None:
+    """Leave each rank its own shards alone, and forget the forward passes that no backward pass will follow."""
+    for unit in units:
+        unit.wait_for_unshard()
+        unit._to_sharded()
+        unit._post_forward_indices.clear()
+        getattr(unit.comm_ctx, "post_forward_order", []).clear()
+
+
+def lend_shards(unit: Unit) -> None:
+    """Take part in another rank's gathering of `unit`."""
+    unit.lazy_init()
+    unit.wait_for_unshard()
+    was_whole = unit.is_unsharded
+    unit._to_sharded()
+    with watching_gathers(None):
+        unit.unshard()
+    unit.wait_for_unshard()
+    if not was_whole:
+        unit._to_sharded()
+
+
+def own_collective_count(peers: Group) -> int:
+    """Return `collective_count`, less FSDP's gathers and the calls among tensor-parallel peers."""
+    if peers is None:
+        return 0
+    return collective_count() - _gather_calls - (0 if peers is ALONE else collective_count([peers]))  # type: ignore[list-item]
+
+
+def reporting_gathers() -> AbstractContextManager[None]:
+    """Meanwhile, `watching_gathers` has an effect, and FSDP's gathers are not taken for the user's calls."""
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+    return SHARDED.wrap(FSDPParamGroup, "unshard", _reported)
+
+
+@contextmanager
+def watching_gathers(watcher: Watcher | None) -> Iterator[None]:
+    """Call `watcher` before this thread starts to gather a unit."""
+    before = _WATCHER.get()
+    _WATCHER.set(watcher)
+    try:
+        yield
+    finally:
+        _WATCHER.set(before)
+
+
+def _reported(stock: Callable[..., None]) -> Callable[..., None]:
+    def unshard(unit: Unit, *args: Any, **kwargs: Any) -> None:
+        global _gather_calls
+        if unit.is_unsharded or unit._all_gather_result is not None or (watcher := _WATCHER.get()) is None:
+            return unannounced(stock, unit, *args, **kwargs)
+        watcher(unit)
+        before = collective_count()
+        unannounced(stock, unit, *args, **kwargs)
+        _gather_calls += collective_count() - before
+
+    return unshard
+
+
+@contextmanager
+def without_inference_mode(trainer: pl.Trainer) -> Iterator[None]:
+    """FSDP keeps the tensors that it gathers into, and a later fit could not use those of inference mode."""
+    with ExitStack() as stack:
+        for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+            stack.enter_context(SHARDED.assign(loop, "inference_mode", False))
+        yield

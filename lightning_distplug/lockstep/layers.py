@@ -1,0 +1,50 @@
+"""An evaluation step on a sharded model, which gathers each layer from all ranks.
+
+The ranks meet before each step, and then run the layers without a word. They meet again only where a step comes back
+to a layer, as `generate` does for each token. If some rank has gone another way by then, they meet at each layer for
+the rest of the step, and lend their shards to the ranks that need them.
+"""
+
+from collections.abc import Mapping
+
+from lightning_distplug.compat.sharded import Unit, lend_shards, live_units, reshard
+from lightning_distplug.lockstep.sync_points import SyncPoints
+
+_LAYER = "a layer"  # at one position, it sorts ahead of every other topic
+
+
+class Layers:
+    def __init__(self, points: SyncPoints) -> None:
+        self._points = points
+        self._are_apart = False
+        self._chosen = 0
+        self.start_step()
+        points.listeners[_LAYER] = self._choose
+
+    def start_step(self) -> None:
+        """All ranks have met."""
+        if self._are_apart:
+            reshard(live_units())  # they may have kept different units whole
+        self._before: dict[Unit, Unit | None] = {}  # what led to each unit's first use
+        self._last: Unit | None = None
+        self._last_was_new, self._are_apart = True, False
+
+    def before_gather(self, unit: Unit) -> None:
+        points, is_new = self._points, unit not in self._before
+        if not points.among_steps:
+            return
+        is_foreseen = self._last_was_new if is_new else self._before[unit] is self._last
+        self._before.setdefault(unit, self._last if is_foreseen else None)
+        self._last, self._last_was_new = unit, is_new
+        if is_foreseen and not self._are_apart:
+            return
+        own = live_units().index(unit)
+        points.sync(_LAYER, own)
+        while self._chosen != own:
+            points.sync(_LAYER, own)
+
+    def _choose(self, wishes: Mapping[int, int]) -> None:
+        channel, self._chosen = self._points.channel, wishes[min(wishes)]
+        self._are_apart |= len(wishes) < channel.size or len(set(wishes.values())) > 1
+        if wishes.get(channel.me) != self._chosen:
+            lend_shards(live_units()[self._chosen])

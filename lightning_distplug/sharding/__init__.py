@@ -1,0 +1,1 @@
+"""What a model needs whose parameters are spread over ranks."""
