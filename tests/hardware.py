@@ -12,7 +12,7 @@
         results = hardware.run(2, fit)
 
 `@only("sim")` narrows a test to some kinds, and `-k sim` picks one. Fixtures of module scope may use `hardware`.
-Everything but `run`, `name`, `backend` and `simulated` is for use on a rank.
+Everything but `run`, `run_unconnected`, `name`, `backend` and `simulated` is for use on a rank.
 """
 
 import importlib
@@ -25,6 +25,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.commands import free_port
 from tests.ranks import QUIET, run_ranks
 from tests.simgpu.build import build
 
@@ -49,13 +50,24 @@ class Hardware:
         """`run_ranks` on this hardware. `backend=` replaces its own, as in `"cpu:gloo,sim:simccl"`."""
         return run_ranks(ranks, function, *args, **{"backend": self.backend, "prepare": self._prepare, **kwargs})
 
+    def run_unconnected(self, ranks, function, *args, **kwargs):
+        """Start ranks as a launcher does. Their Trainer then makes the process group, and binds it to the device."""
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
+
+        def prepare(rank, ranks):
+            os.environ.update(shared, LOCAL_RANK=str(rank))
+            self._prepare(rank, ranks)
+
+        return self.run(ranks, function, *args, backend=None, prepare=prepare, **kwargs)
+
     @property
     def device(self):
         return torch.device("cpu")
 
     def trainer_args(self, lightning=pl):
         """Return the arguments of a quiet Trainer on all ranks. `lightning` may be `pytorch_lightning`."""
-        return {"accelerator": self._accelerator(lightning), "devices": dist.get_world_size(), **QUIET}
+        ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"])
+        return {"accelerator": self._accelerator(lightning), "devices": ranks, **QUIET}
 
     def trainer(self, strategy="distplug", lightning=pl, **options):
         return lightning.Trainer(**{**self.trainer_args(lightning), "strategy": strategy, **options})

@@ -27,3 +27,8 @@ def collective_count(groups: list[dist.ProcessGroup] | None = None) -> int:
             except RuntimeError:  # a backend from outside torch need not count
                 continue
     return count
+
+
+def abort_groups() -> None:
+    """End all of this process's groups at once, where `destroy_process_group` would wait for the other ranks."""
+    dist.distributed_c10d._abort_process_group()

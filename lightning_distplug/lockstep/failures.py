@@ -1,7 +1,9 @@
 """Once a rank has failed, it must show its error and leave, though the others are in some other collective."""
 
+import atexit
 import contextlib
 import logging
+import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -11,7 +13,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from lightning_distplug.collectives.group import membership
 from lightning_distplug.compat.namespaces import is_lightning
+from lightning_distplug.compat.process_groups import abort_groups, collective_count
 from lightning_distplug.compat.trainer_state import ranks_ended_by_signal, run_store, strategy_timeout
 from lightning_distplug.component import Component
 
@@ -31,11 +35,13 @@ class Failures(Component):
         if self.trainer.world_size > 1:
             self._store = run_store(self.trainer, "failures")
             run.push(self._note)
+            _prepare_exit(failed=False)
 
     def _note(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
         if error is None or self._store is None:
             return
         self._error, rank = error, self.trainer.global_rank
+        _prepare_exit(failed=True)
         with contextlib.suppress(RuntimeError):  # the store ends with rank 0
             self._store.set(f"failed/{rank}", "")
             if isinstance(error, Exception):
@@ -64,6 +70,8 @@ class Failures(Component):
 
     def on_exception(self, proceed: Callable[[BaseException], None], exception: BaseException) -> None:
         proceed(exception)
+        if self._error is not None:
+            _prepare_exit(failed=True)  # the hooks may have made collectives
         # A killed rank says nothing, and the others report only a closed connection.
         for rank, cause in ranks_ended_by_signal(self.trainer).items():
             hint = " The system does that when it runs out of memory." if cause.name == "SIGKILL" else ""
@@ -72,3 +80,16 @@ class Failures(Component):
 
 def _saves_on_exception(callback: object) -> bool:
     return is_lightning(callback, "OnExceptionCheckpoint") or getattr(callback, "save_on_exception", False)
+
+
+def _prepare_exit(failed: bool) -> None:
+    """At exit Lightning destroys NCCL's groups, which waits for the other ranks. What is registered later runs first."""
+    atexit.unregister(_abort_after_failure)
+    atexit.register(_abort_after_failure, collective_count() if failed else None)
+
+
+def _abort_after_failure(collectives_at_failure: int | None) -> None:
+    """A program that has caught the error and gone on with the others must let its last collectives finish."""
+    uncaught = hasattr(sys, "last_value")
+    if membership().device_backends and (uncaught or collective_count() == collectives_at_failure):
+        abort_groups()

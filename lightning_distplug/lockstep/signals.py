@@ -4,7 +4,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from lightning_distplug.compat.signal_handlers import deferred_signals, raise_sigterm, requeue
+from lightning_distplug.compat.signal_handlers import deferred_signals, raise_sigterm, requeue, sheltered_workers
 from lightning_distplug.component import Component
 
 TERMINATE, REQUEUE = 1, 2
@@ -23,6 +23,7 @@ class Signals(Component):
     def start(self, run: ExitStack) -> None:
         if self.trainer.world_size > 1 or self.trainer.state.fn == "fit":
             run.enter_context(deferred_signals(self.trainer, self._on_terminate, self._on_requeue))
+            run.enter_context(sheltered_workers())
 
     @contextmanager
     def deferred(self) -> Iterator[None]:

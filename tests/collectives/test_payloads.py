@@ -263,6 +263,26 @@ def test_what_cannot_come_back_whole_is_refused_by_name():
     run_ranks(2, check)
 
 
+def test_the_pending_result_of_a_functional_collective_is_a_plain_tensor_with_its_gradient():
+    def check():
+        from torch.distributed._functional_collectives import AsyncCollectiveTensor, all_reduce
+
+        class Summed(torch.autograd.Function):
+            """As a row-parallel layer ends."""
+
+            forward = staticmethod(lambda _, rows: all_reduce(rows, "sum", dist.group.WORLD))
+            backward = staticmethod(lambda _, gradient: gradient)
+
+        rows = torch.full((2,), 1.0 + dist.get_rank(), requires_grad=True)
+        assert type(Summed.apply(rows)) is AsyncCollectiveTensor
+        gathered, shuffled = dp.gather(Summed.apply(rows), sync_grads=True), dp.shuffle(Summed.apply(rows))[0]
+        (gathered.sum() + shuffled.sum()).backward()
+        assert_same((gathered, shuffled, rows.grad), tuple(torch.full((count,), 3.0) for count in (4, 2, 2)))
+        assert_same(dp.gather([Summed.apply(rows.detach())]), [torch.full((2,), 3.0)] * 2)
+
+    run_ranks(2, check)
+
+
 def through_a_skeleton(data):
     """As a rank without data gets the structure: emptied, pickled and filled again."""
     tree = Tree(data, "data")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_distplug.collectives.group import CPU
-from lightning_distplug.collectives.payload.subclasses import is_wrapper, metadata_of, plain, with_metadata
+from lightning_distplug.collectives.payload.subclasses import is_pending, is_wrapper, metadata_of, plain, with_metadata
 from lightning_distplug.collectives.payload.tensor_bytes import host_bytes, is_dense
 
 
@@ -32,6 +32,7 @@ class _Pickler(pickle.Pickler):
     met_gradient = False
 
     def reducer_override(self, value: Any) -> Any:
+        value = value.clone() if is_pending(value) else value
         if isinstance(value, Tensor) and (not is_dense(value) or is_wrapper(value)):
             self.met_gradient |= value.requires_grad
         elif (metadata := metadata_of(value)) is not None:  # numpy would lose the attributes

@@ -29,6 +29,14 @@ def is_wrapper(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def is_pending(value: Any) -> bool:
+    """Say whether `value` is a functional collective's result, whose module takes long to import.
+
+    Its `clone` waits for it, and is plain. Its own `wait` would lose the gradient.
+    """
+    return type(value).__name__ == "AsyncCollectiveTensor"
+
+
 def plain(value: Any) -> Any:
     """Return a view of a tensor or array without its metadata."""
     if isinstance(value, Tensor):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_distplug.collectives.payload.subclasses import is_wrapper, plain
+from lightning_distplug.collectives.payload.subclasses import is_pending, is_wrapper, plain
 
 Bytes = bytes | bytearray | memoryview
 
@@ -79,8 +79,10 @@ def as_dense_tensor(value: Any, path: str) -> Tensor:
         return torch.from_numpy(np.require(value, requirements=["C", "W", "E"]))
     if not is_dense(value):
         raise TypeError(f"{path} is a sparse, nested, quantized or meta tensor. Make it dense, or put it in a list.")
+    value = value.clone() if is_pending(value) else value
     if type(value) is not Tensor and is_wrapper(value):
-        raise TypeError(f"{path} is a {type(value).__name__}, which wraps other tensors. Pass the ones inside it.")
+        advice = "its `full_tensor()` or `to_local()`" if hasattr(value, "full_tensor") else "the ones inside it"
+        raise TypeError(f"{path} is a {type(value).__name__}, which wraps other tensors. Pass {advice}.")
     return plain(value)
 
 
