@@ -83,7 +83,7 @@ def _saves_on_exception(callback: object) -> bool:
 
 
 def _prepare_exit(failed: bool) -> None:
-    """At exit Lightning destroys NCCL's groups, which waits for the other ranks. What is registered later runs first."""
+    """At exit Lightning destroys NCCL's groups, which waits for the other ranks. A later handler runs first."""
     atexit.unregister(_abort_after_failure)
     atexit.register(_abort_after_failure, collective_count() if failed else None)
 

@@ -7,8 +7,10 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 
+from lightning_distplug.compat.cuda_graphs import copied_out, marking_steps, move_gradients_out
 from lightning_distplug.compat.training import inductor_options
 from lightning_distplug.optimizations.fit import Fit
 from lightning_distplug.optimizations.optimization import Optimization
@@ -62,6 +64,23 @@ class Compile(Optimization):
         if not compiled:
             raise ValueError("compile found no submodule with parameters. Name some with Compile(modules=[...]).")
         fit.add_callback(WarnIfIdle(self.name, compiled))
+        if compiled[0].has_cuda_graphs:
+            fit.enter(marking_steps())
+            fit.add_callback(_MarkSteps())
+
+
+class _MarkSteps(Callback):
+    """The children are compiled apart, and one's CUDA graph must not overwrite what another has made in this batch."""
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        move_gradients_out(pl_module)  # they may be accumulating
+        torch.compiler.cudagraph_mark_step_begin()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        move_gradients_out(pl_module)
+
+    def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
+        torch.compiler.cudagraph_mark_step_begin()
 
 
 def _traceable(module: nn.Module) -> Iterator[nn.Module]:
@@ -92,6 +111,7 @@ class _Compiled:
         self.options = options
         self.ran = False
         settings = inductor_options(options.mode) if options.backend == "inductor" else None
+        self.has_cuda_graphs = bool(settings and settings.get("triton.cudagraphs"))
         # Dynamo skips frames of torch.nn, so it needs one of ours to start from. It also limits the recompiles
         # of a code object, so each module gets its own.
         entry = types.FunctionType(_call.__code__.replace(), globals())
@@ -99,7 +119,8 @@ class _Compiled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.ran = True
-        return self._compiled(self.function, args, kwargs)
+        outputs = self._compiled(self.function, args, kwargs)
+        return copied_out(outputs) if self.has_cuda_graphs else outputs  # the module may keep them beyond the batch
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Compiled, (self.function, self.options)
