@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from lightning.fabric.utilities.data import sized_len
 
@@ -22,6 +23,7 @@ from lightning_distplug.data.shard import Shard, original_of, sampler_of, shard_
 from lightning_distplug.data.streams import StreamShard
 from lightning_distplug.evaluation.data_checks import DataChecks
 from lightning_distplug.evaluation.dealing import Dealer, keeps_loaders_aligned
+from lightning_distplug.evaluation.lengths import usable_lengths
 from lightning_distplug.evaluation.views import view_of
 
 _CALL = "exact evaluation"
@@ -44,6 +46,7 @@ class Part:
         count: This rank's batches in the present run, or an estimate until they are planned.
         wanted: How many of one device's batches are to be seen, if that is known.
         is_even: Whether all ranks have as many batches, of the same sizes, as far as is known.
+        lengths: Of its samples, if the batches are made by them.
     """
 
     def __init__(self, loader: Any, shard: Shard | None) -> None:
@@ -52,6 +55,7 @@ class Part:
         self.count: int | None = None
         self.wanted: int | None = None
         self.equal_end: Batches | None = None
+        self.lengths: np.ndarray | None = None
         self.batches_before = 0
         self.is_even = self.steps_gather = self.has_batches = False
 
@@ -106,6 +110,7 @@ class Assignment:
             part.has_batches = any(each[index][0] for each in sizes)
             part.is_even = is_indexed(part.loader) and len({each[index] for each in sizes}) == 1
             part.count = part.wanted = int(counts[index]) if math.isfinite(counts[index]) else None
+            part.lengths = usable_lengths(part.loader, part.shard, self._loop, self._layout, not self.splits_batches)
             if (shard := part.shard) is None or shard.is_own_share:
                 continue
             ranks = len(set(part.places))
@@ -120,6 +125,7 @@ class Assignment:
                 part.count, part.is_even = sized_len(part.loader), len(shard.inner_sampler) % ranks == 0
             elif (shares := self._dealer(part).preview()) is not None:
                 part.count, part.is_even = len(shares[part.places[me]]), plan.is_even(shares, shard.yields_lists)
+                part.is_even &= part.lengths is None
         for index, part in enumerate(self.parts):
             self._show_count(index, part)
         return loaders
@@ -178,7 +184,9 @@ class Assignment:
         if is_sanity_check and math.isfinite(most := self._most_steps):
             wanted = int(min(most * (1 if part.shard.is_own_share else ranks), math.inf if wanted is None else wanted))
             limit = min(most, limit) if isinstance(limit, int) else most
-        return Dealer(part.shard, ranks, self._layout, limit, wanted, self.splits_batches, is_sanity_check)
+        return Dealer(
+            part.shard, ranks, self._layout, limit, wanted, self.splits_batches, is_sanity_check, part.lengths
+        )
 
     def _plan(self, index: int) -> None:
         part, channel = self.parts[index], self._channel

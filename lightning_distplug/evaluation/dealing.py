@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lightning_distplug.data import plan
 from lightning_distplug.data.plan import Batches
 from lightning_distplug.data.shard import Shard
@@ -17,6 +19,7 @@ class Dealer(NamedTuple):
         wanted: How many of one device's batches are to be seen.
         splits_batches: Whether to cut batches, if there are fewer than ranks.
         is_sanity_check: Then no score is kept, so the samples need not be one device's.
+        lengths: Of the dataset's samples, if the batches are to be made by them.
     """
 
     shard: Shard
@@ -26,12 +29,15 @@ class Dealer(NamedTuple):
     wanted: int | None
     splits_batches: bool = True
     is_sanity_check: bool = False
+    lengths: np.ndarray | None = None
 
     @property
     def follows_stocks_order(self) -> bool:
         """Of a shuffled loader that is cut short, stock DDP would see other samples than one device."""
         shard = self.shard
         if shard.sampler is None or not shard.is_regular or shard.has_position or shard.select is not list:
+            return False
+        if self.lengths is not None:
             return False
         is_same = not shard.sampler.shuffle or self.samples_seen == len(shard.inner_sampler)
         return is_same or shard.has_users_sampler or self.is_sanity_check or self.layout == "global"
@@ -45,6 +51,8 @@ class Dealer(NamedTuple):
         """Return shares of the right lengths, without running the sampler."""
         if self.wanted is None:
             return None
+        if self.lengths is not None:
+            return plan.in_turn([range(self.shard.batch_size or 1)] * self.wanted, self.ranks)
         if self.shard.sampler is not None and self.shard.batch_size:
             return self.in_order(range(len(self.shard.inner_sampler)))
         return self._spread([range(self.shard.batch_size or 1)] * self.wanted)
@@ -64,6 +72,8 @@ class Dealer(NamedTuple):
     def from_batches(self, batches: Batches) -> list[Batches]:
         """Deal batches that one device has drawn."""
         shard, size = self.shard, self.shard.batch_size
+        if self.lengths is not None and size is not None:
+            return plan.by_length(list(itertools.chain.from_iterable(batches)), self.lengths, self.ranks, size)
         if self.layout == "whole" or size is None:
             shares = self._spread(batches)
             return plan.with_even_end(shares) if self.layout == "global" and shard.yields_lists else shares

@@ -11,6 +11,7 @@ from lightning_distplug.collectives.copies import without_copies
 from lightning_distplug.collectives.gather import gather_over
 from lightning_distplug.data.fingerprint import fingerprint_of
 from lightning_distplug.evaluation.assignment import Assignment
+from lightning_distplug.evaluation.regrouping import in_dataset_order
 
 
 class Predictions:
@@ -41,19 +42,27 @@ class Predictions:
 
     def _join(self, entries: list[Any], steps: list[tuple[int, int]]) -> None:
         classes = _LocalClasses()
-        own = list(zip(steps, map(classes.pack, entries), strict=False))  # a list that is not in use is empty
+        samples = [self._sorted_samples(*step) for step in steps]
+        own = list(zip(steps, map(classes.pack, entries), samples, strict=False))  # a list that is not in use is empty
         by_rank = gather_over(self._channel, own, concat=False, call="exact_predict", root="a prediction")
-        gathered = []
-        for loader in range(len(self._assignment.parts)):
-            shares = [[pair for pair in each if pair[0][0] == loader] for each in by_rank]
+        entries.clear()
+        for loader, part in enumerate(self._assignment.parts):
+            shares = [[batch for batch in each if batch[0][0] == loader] for each in by_rank]
             fingerprints = dict(enumerate(each[loader] for each in self._fingerprints))
-            for rank in without_copies(fingerprints, partial(_agree, shares)):
-                gathered += shares[rank]
-        entries[:] = [classes.unpack(entry) for _, entry in sorted(gathered, key=lambda pair: pair[0])]
+            kept = (each for rank in without_copies(fingerprints, partial(_agree, shares)) for each in shares[rank])
+            batches = sorted(kept, key=lambda each: each[0])
+            outputs = [classes.unpack(each[1]) for each in batches]
+            if part.lengths is not None:
+                outputs = in_dataset_order(outputs, [each[2] for each in batches], part.shard.batch_size)  # type: ignore[arg-type, union-attr]
+            entries += outputs
+
+    def _sorted_samples(self, loader: int, number: int) -> Sequence[int]:
+        part = self._assignment.parts[loader]
+        return () if part.lengths is None or part.shard is None else part.shard[number - part.batches_before]
 
 
 def _agree(shares: list[list[Any]], first: int, second: int) -> bool:
-    return fingerprint_of(entry for _, entry in shares[first]) == fingerprint_of(entry for _, entry in shares[second])
+    return fingerprint_of(each[1] for each in shares[first]) == fingerprint_of(each[1] for each in shares[second])
 
 
 class _Packed(NamedTuple):
