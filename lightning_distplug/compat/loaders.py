@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -87,6 +87,12 @@ def wrapped_sampler(sampler: Any) -> Any:
         sampler, "UnrepeatedDistributedSamplerWrapper"
     )
     return sampler.dataset._sampler if is_wrapper else None
+
+
+def drawn_order(sampler: DistributedSampler) -> Iterator[Any]:
+    """Return the order of its running pass. Lightning's wrapper would draw a new one from the sampler inside."""
+    places = DistributedSampler.__iter__(sampler)
+    return places if wrapped_sampler(sampler) is None else map(sampler.dataset.__getitem__, places)
 
 
 def is_plain_distributed(sampler: object) -> bool:

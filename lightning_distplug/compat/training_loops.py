@@ -363,6 +363,10 @@ def validation_is_unfinished(trainer: pl.Trainer) -> bool:
     return trainer.validating and trainer._logger_connector._first_loop_iter is not None
 
 
+def has_read_ahead(fetcher: Any) -> bool:
+    return bool(fetcher.batches)
+
+
 def step_fetches_for_itself(fetcher: Any) -> bool:
     """Return whether `training_step` takes `dataloader_iter`."""
     return is_lightning(fetcher, "_DataLoaderIterDataFetcher")

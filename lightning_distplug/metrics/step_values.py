@@ -74,6 +74,8 @@ class StepValues:
 
         pairs = [(self._own[key].value, self._weights[key]) if key in self._own else (0, 0) for key in keys]
         row = torch.stack([scalar(number) for pair in pairs for number in pair])
-        rows = [torch.empty_like(row) for _ in range(channel.size)]
-        dist.all_gather(rows, row, group=channel.group)
+        rows = [row]
+        if channel.peers:
+            rows = [torch.empty_like(row) for _ in range(channel.size)]
+            dist.all_gather(rows, row, group=channel.group)
         return torch.stack(rows).view(channel.size, -1, 2)

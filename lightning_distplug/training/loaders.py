@@ -54,6 +54,11 @@ class Loaders:
     def are_split(self) -> list[bool]:
         return [isinstance(each, SplitPass) for each in self.passes]
 
+    @property
+    def ended_with_a_repeat(self) -> bool:
+        """Beside other loaders, whose batches are new, a repeat is trained on."""
+        return len(self.passes) == 1 and getattr(self.passes[0], "has_repeated", False)
+
     def readings(self) -> list[Reading]:
         return [each.reading for each in self.passes if isinstance(each, SplitPass)]
 
@@ -116,7 +121,7 @@ class Loaders:
                 return whole
         self._collate = collate
         rank, ranks = (data.me, data.size) if collate is None else (0, 1)
-        return SplitPass(whole, private or PrivateState(RandomState()), rank, ranks, pads=not is_alone)
+        return SplitPass(whole, private or PrivateState(RandomState()), rank, ranks)
 
     def _starts_alike(self, whole: Pass) -> bool:
         length = sized_len(whole)

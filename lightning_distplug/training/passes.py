@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.utils.data import DistributedSampler
 from tqdm.auto import tqdm
@@ -72,6 +73,7 @@ class Pass(BasePass):
         self._opened: Iterator[Any] | None = None
         self._resumes: tuple[Position, Rest | None] | None = None
         self._ran_out = self._was_restored = self._state_is_off = False
+        self._is_as_stored = False  # asking the loader for its state would start it, which draws a seed
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -84,7 +86,11 @@ class Pass(BasePass):
         elif self._resumes[0].cycled and not self._ran_out:  # Lightning learns of it as it did in the first run
             batches = iter(())
         else:
-            batches, self._resumes, self._ran_out = self._rest(*self._resumes), None, False
+            at, rest = self._resumes
+            batches, self._resumes, self._ran_out = self._rest(at, rest), None, False
+            if at.batches and at.batches == sized_len(self.loader):  # nobody will ask, but its workers must start
+                with self.random.kept():
+                    batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
         return self._counted(batches)
 
     def peek(self) -> list[Any]:
@@ -108,7 +114,7 @@ class Pass(BasePass):
         at = self._at._replace(batches=self._batches, generators=self.random.of_others(), seed=seed)
         if at_start and not at.ended:
             return at._replace(batches=0, state=None)
-        if not self._goes_by_state or self._state_is_off or self._resumes or self.is_held:
+        if not self._goes_by_state or self._state_is_off or self._is_as_stored or self.is_held:
             return at
         state = self.loader.state_dict()
         is_plain = is_torchdatas(self.loader) and not is_indexed(self.loader) and only_counts(state)
@@ -120,7 +126,7 @@ class Pass(BasePass):
     def resume(self, at: Position, in_epoch: bool, rest: Rest | None = None) -> None:
         """Have the next iterator go on from `at`, or yield the `rest` of the index sampler's batches."""
         self._at, self._batches, self._opened, self._ran_out = at, at.batches, None, False
-        self.is_held, self._was_restored = at.ended and in_epoch, False
+        self.is_held, self._was_restored, self._is_as_stored = at.ended and in_epoch, False, True
         if self._dealer is not None and at.seed is not None:
             self._dealer.seed = at.seed
         if not at.ended:
@@ -144,7 +150,7 @@ class Pass(BasePass):
             self._start_aside()
         had_workers = _keeps_workers(loader) and vars(loader).get("_iterator") is not None
         self._at = Position(0, [self.random.get()], {}, False, self._ran_out, had_workers, None, None, None)
-        self._batches, self._ran_out, self._state_is_off = 0, False, False
+        self._batches, self._ran_out, self._state_is_off, self._is_as_stored = 0, False, False, False
         return self._from_first(iter(loader), was_restored)
 
     def _from_first(self, batches: Iterator[Any], may_be_spent: bool) -> Iterator[Any]:
@@ -165,7 +171,7 @@ class Pass(BasePass):
         self._at, self._ran_out = self._at._replace(ended=self._resumes is None), True
 
     def _rest(self, at: Position, rest: Rest | None) -> Iterator[Any]:
-        loader, live = self.loader, self.random.get()
+        loader, live, self._is_as_stored = self.loader, self.random.get(), False
         if at.had_workers and at.state is None:
             self._start_aside()
         self.random.set(at.starts[0])

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_distplug.collectives.agreement import CollectiveError, share
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.compat.loaders import index_sampler, with_own_generator
+from lightning_distplug.compat.loaders import drawn_order, index_sampler, with_own_generator
 from lightning_distplug.compat.resuming import (
     Counters,
     as_in_epoch,
@@ -227,8 +227,9 @@ class Resume:
         self._end_after(math.ceil(left / (batch_size * ranks)))
         self._places.sample_offset = start - self._counters.batches * batch_size * ranks
 
-        def rest(_: Iterator[Any]) -> Iterator[Any]:
-            order = list(itertools.islice(unpadded(source.sampler, 0, 1), start, start + left))
+        def rest(every: Iterator[Any]) -> Iterator[Any]:
+            next(every, None)
+            order = list(itertools.islice(drawn_order(unpadded(source.sampler, 0, 1)), start, start + left))
             return iter(as_stock(order, ranks, batch_size, source.drop_last)[source.sampler.rank])
 
         # All ranks must draw one order, so all go by the same random states.

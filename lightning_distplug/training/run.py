@@ -19,18 +19,18 @@ from lightning_distplug.compat.raw_calls import watching_raw_calls
 from lightning_distplug.compat.results import LocalResults
 from lightning_distplug.compat.training_loops import (
     epoch_is_over,
-    has_exact_length,
     is_accumulating,
     step_fetches_for_itself,
 )
 from lightning_distplug.component import Groups
-from lightning_distplug.data.streams import samples_in
+from lightning_distplug.data.random_state import States
 from lightning_distplug.lockstep.rounds import Round
 from lightning_distplug.lockstep.signals import Signals
 from lightning_distplug.lockstep.stand_in import StandIns
 from lightning_distplug.training.automatic_steps import AutomaticSteps
 from lightning_distplug.training.decisions import Decisions
-from lightning_distplug.training.feed import MORE_BATCHES, NO_BATCH, SOME_BATCH, Feed, Offer, Shares
+from lightning_distplug.training.feed import Feed, Shares
+from lightning_distplug.training.fetching import AgreedFetcher, Fetching
 from lightning_distplug.training.loaders import Loaders
 from lightning_distplug.training.logged_values import LoggedValues
 from lightning_distplug.training.manual_steps import ManualSteps
@@ -47,20 +47,6 @@ from lightning_distplug.training.steps import Steps
 # A rank with other values would leave a loop, or enter one, alone.
 _LIMITS = "max_epochs", "min_epochs", "max_steps", "min_steps", "current_epoch", "global_step"
 _SETTINGS = *_LIMITS, "accumulate_grad_batches", "val_check_interval", "check_val_every_n_epoch"
-
-
-class _Fetcher:
-    """Lightning's fetcher, with the batches and the end that all ranks agree on."""
-
-    def __init__(self, own: Any, fetch: Callable[[Any], tuple[Any, bool]]) -> None:
-        self._own, self._fetch = own, fetch
-
-    def __next__(self) -> tuple[Any, int, int]:
-        batch, self.done = self._fetch(self._own)
-        return batch, self._own.fetched - 1, 0
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._own, name)
 
 
 class Lockstep:
@@ -81,6 +67,8 @@ class Lockstep:
         self.is_fitting = False
         self._steps_run = 0
         self.loaders = Loaders(trainer, channel, data, options)
+        self._fetching = Fetching(trainer, self.loaders, channel.me)
+        self._random_at_none: States | None = None
         self.decisions = Decisions(trainer, channel, signals, results, self.loaders.readings)
         self.values = LoggedValues(trainer, channel, results)
         arguments = trainer, channel, data, options.exact, self.decisions
@@ -96,8 +84,8 @@ class Lockstep:
         self._in_step, self._in_epoch, self._in_fit = ExitStack(), ExitStack(), ExitStack()
         self._own_fetcher: Any = None  # of a step that takes `dataloader_iter`
         self._responses: Round | None = None  # to `on_train_batch_start`
-        self._has_start_hook = self._has_exact_length = self._needs_new_iterator = False
-        self._was_asked = self._ends_epoch = self._has_had_none = self._sees_raw_calls = False
+        self._has_start_hook = self._needs_new_iterator = False
+        self._was_asked = self._ends_epoch = self._sees_raw_calls = False
         self._logs_late: bool | None = None  # whether hooks after `training_step` log values that are merged
         self._stand_ins = self._skips = 0
 
@@ -185,7 +173,11 @@ class Lockstep:
     def run_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.micro is not None:
             training_step = partial(self.micro.around, self.steps, training_step)
-        return self.steps(training_step, *args, **kwargs)
+        output = self.steps(training_step, *args, **kwargs)
+        if self._random_at_none is not None and not self.steps.call_count:
+            # A resumed run may stand in on another batch, and must go on with the same draws.
+            self.places.random.set(self._random_at_none)
+        return output
 
     def _require_same_settings(self) -> None:
         own = {name: getattr(self._trainer, name, None) for name in _SETTINGS}
@@ -219,7 +211,7 @@ class Lockstep:
             each.is_held = resume is not None
 
     def after_setup(self) -> None:
-        self._has_exact_length = has_exact_length(self._trainer)
+        self._fetching.after_setup()
 
     def before_epoch(self) -> None:
         if self.resume is not None:
@@ -274,7 +266,7 @@ class Lockstep:
         try:
             with self._in_step:
                 if self._own_fetcher is None:
-                    yield _Fetcher(fetcher, self._fetch)
+                    yield AgreedFetcher(fetcher, self._fetch)
                 else:
                     self._was_asked = True
                     self._start_step(Shares([1] * self._channel.size, False), 1, None)
@@ -283,40 +275,14 @@ class Lockstep:
             self.uneven_step = False
 
     def _fetch(self, fetcher: Any) -> tuple[Any, bool]:
-        loaders = self.loaders
-        if loaders.exact is not None and loaders.is_dealt:
-            loaders.exact.before_fetch()
-        elif fetcher.length is not None and fetcher.fetched >= fetcher.length < self._trainer.num_training_batches:
-            fetcher.done = True  # after a resume, Lightning would start a shorter loader again
-        try:
-            batch, fetched = next(fetcher)[0], True
-        except StopIteration:
-            batch, fetched = None, False
-        is_last, planned, samples = fetcher.done or not fetched, None, 0
-        if loaders.is_cut:
-            planned = Shares((), is_last)
-            if fetched:
-                pieces = loaders.unpack(batch)
-                batch, planned = pieces.batches[0], Shares(loaders.samples_by_rank(pieces.cut), is_last)
-                samples = sum(pieces.cut.sizes) if planned.samples[self._channel.me] else 0
-                if self.micro is not None and loaders.exact is not None:
-                    self.micro.start_step(
-                        pieces, loaders.exact.order.seed_of_step(self._trainer.fit_loop.batch_idx + 1)
-                    )
-        elif batch is not None:
-            samples = samples_in(batch, self._trainer.train_dataloader)
-        self._has_had_none |= fetched and batch is None and not any(loaders.are_split)
+        offer, batch, pieces, planned, forecast = self._fetching(fetcher)
+        if pieces is not None and self.micro is not None and (exact := self.loaders.exact) is not None:
+            self.micro.start_step(pieces, exact.order.seed_of_step(self._trainer.fit_loop.batch_idx + 1))
+        self._random_at_none = self.places.random.get() if offer.fetched and not offer.has_batch else None
         self._was_asked = self._feed.forecasts is None
-        shares, batch = self._feed.start_step(Offer(fetched, batch is not None, samples, is_last), batch, planned)
-        self._start_step(shares, samples, self._forecast(fetcher, is_last))
+        shares, batch = self._feed.start_step(offer, batch, planned)
+        self._start_step(shares, offer.samples, forecast)
         return batch, shares.is_last
-
-    def _forecast(self, fetcher: Any, is_last: bool) -> int | None:
-        if self._has_had_none or (self._options.exact and not self.loaders.is_cut):
-            return None
-        if is_last:
-            return NO_BATCH
-        return min(fetcher.length - fetcher.fetched, MORE_BATCHES) if self._has_exact_length else SOME_BATCH
 
     def _start_step(self, shares: Shares, samples: int, forecast: int | None) -> None:
         steps, self.has_had_no_step = self.steps, False

@@ -23,18 +23,20 @@ Reading = tuple[int, int]  # how often a rank has asked a stream for a step's ba
 class SplitPass(BasePass):
     """Of every `ranks` batches, one. The stream draws from a random state of its own, which the steps cannot part.
 
-    Args:
-        pads: Whether a rank that the last batches do not reach gets a repeat, or else `None`.
+    Attributes:
+        has_repeated: Whether the last batches did not reach this rank, so that it got another's.
     """
 
-    def __init__(self, whole: Pass, private: PrivateState, rank: int, ranks: int, pads: bool) -> None:
-        self.whole, self.private, self.ranks, self._rank, self._pads = whole, private, ranks, rank, pads
+    def __init__(self, whole: Pass, private: PrivateState, rank: int, ranks: int) -> None:
+        self.whole, self.private, self.ranks, self._rank = whole, private, ranks, rank
+        self.has_repeated = False
         self.reading: Reading = 0, 0
 
     def __len__(self) -> int:
         return math.ceil(len(self.whole) / self.ranks)
 
     def batches(self) -> Iterator[Any]:
+        self.has_repeated = False
         with self.private.in_use():
             return self._own(iter(self.whole))
 
@@ -45,7 +47,8 @@ class SplitPass(BasePass):
             self.reading = self.reading[0] + 1, checksum_of(group, self.reading[1])
             if not group:
                 return
-            yield group[self._rank % len(group)] if self._pads or self._rank < len(group) else None
+            self.has_repeated = self._rank >= len(group)
+            yield group[self._rank % len(group)]
 
 
 class CuttingCollate:

@@ -8,7 +8,6 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_distplug.compat import training_loops
 from lightning_distplug.compat.monitor_hooks import common_monitors
@@ -54,12 +53,15 @@ def test_where_a_fit_is():
     assert not training_loops.validation_time_is_up(trainer)
 
 
-@pytest.mark.parametrize(("data", "yielded"), [(ROWS[:12], 1), (Stream(ROWS[:12]), 2)])
-def test_a_loader_without_a_length_is_a_batch_ahead(data, yielded):
-    states = []
-    note = LambdaCallback(on_train_batch_end=lambda trainer, *_: states.extend(training_loops.loader_states(trainer)))
-    make_trainer(callbacks=note).fit(Model(), StatefulDataLoader(data, 4))
-    assert states[0]["_num_yielded"] == yielded
+@pytest.mark.parametrize(("data", "ahead"), [(ROWS[:12], [False] * 3), (Stream(ROWS[:12]), [True, True, False])])
+def test_a_loader_without_a_length_is_a_batch_ahead(data, ahead):
+    found = []
+
+    def note(trainer, *_):
+        found.append(training_loops.has_read_ahead(trainer.fit_loop._data_fetcher))
+
+    make_trainer(callbacks=LambdaCallback(on_train_batch_end=note)).fit(Model(), DataLoader(data, 4))
+    assert found == ahead
 
 
 def test_monitors_read_the_common_values():

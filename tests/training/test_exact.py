@@ -234,11 +234,12 @@ def test_a_resume_on_another_rank_count_goes_on_with_the_next_batch(tmp_path, lo
 
     def resume():
         for path in sorted(tmp_path.glob("*.ckpt")):
-            step = torch.load(path, weights_only=True)["global_step"]
-            done = step // 3 * 5 + step % 3 * 2 if "accumulate_grad_batches" in options else step
+            progress = torch.load(path, weights_only=True)["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+            done = progress["total"]["ready"]
             ours, batches, loaded, _ = fit(1, path)
             assert batches == all_batches[done:], path.name
-            assert sorted(loaded) == sorted(row for batch in batches for row in batch)
+            stood_in = [row for batch in batches if len(batch) == 5 for row in batch[:2]]  # too few for three parts
+            assert sorted(loaded) == sorted([*(row for batch in batches for row in batch), *stood_in])
             assert_close(ours, expected)
 
     expected, all_batches = run_ranks(2, whole)[0]
@@ -282,7 +283,7 @@ def test_a_run_outside_the_promise_is_told(tmp_path):
             told(Model(), data, callbacks=saver),
             told(Model(nn.BatchNorm1d(4)), data),
             told(Model(nn.Dropout()), data),
-            told(Model(), DataLoader(Stream(ROWS[:8]), 4)),
+            told(Model(), DataLoader(Stream(ROWS[rank:8:2]), 4)),
             told(Model(), data, use_distributed_sampler=False),
             told(Model(), DataLoader(ROWS[:14], 5), tmp_path / "step=1.ckpt"),
         ]

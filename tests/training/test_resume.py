@@ -218,6 +218,20 @@ def test_on_other_rank_counts_each_sample_of_the_epoch_is_seen_once(tmp_path, ma
         assert_close(legs[-1][1], run_ranks(1, leg, 0, -1, None)[0][1])
 
 
+def test_a_loader_that_yields_none_resumes_with_the_same_random_state(tmp_path):
+    def make_data():
+        batches = list(ROWS[dist.get_rank() : 40 : 2].split([2, 3, 4, 5, 6]))
+        return DataLoader([None if at in (1, 3) and dist.get_rank() else each for at, each in enumerate(batches)], None)
+
+    def check():
+        options = {**OWN, "max_epochs": 1}
+        expected, saved, _ = fit(Noisy(make_data), {}, options, folder=tmp_path)
+        for path in saved[1:5]:
+            assert_close(fit(Noisy(make_data), {}, options, resume=path)[0], expected)
+
+    run_ranks(2, check)
+
+
 def test_a_sized_loader_skips_without_loading_and_a_stream_says_that_it_reads(tmp_path):
     class Counted:
         def __len__(self):
