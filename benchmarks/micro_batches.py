@@ -182,13 +182,14 @@ def run(devices: str, quick: bool) -> str:
             memory,
         ],
     ]
-    return f"""On {ranks} ranks. The texts are paragraphs of Python's language reference, cut at {MOST_TOKENS} tokens. Training has a
-transformer of two layers and width 256, with dropout, and global batches of {GLOBAL_BATCH} in micro-batches of {MICRO_BATCH}; stock DDP
-accumulates over the same global batches. Prediction has all-MiniLM-L6-v2 in batches of 32, and ours also gathers the
-rows in the dataset's order.
+    return f"""On {ranks} ranks. The texts are paragraphs of Python's language reference, cut at {MOST_TOKENS} tokens.
+Training has a transformer of two layers and width 256, with dropout, and global batches of {GLOBAL_BATCH} in
+micro-batches of {MICRO_BATCH}; stock DDP accumulates over the same global batches. Prediction has all-MiniLM-L6-v2 in
+batches of 32, and ours also gathers the rows in the dataset's order.
 
 {table(["`with_lengths`", "stock DDP, s", "our speed-up", "peer", "its speed-up"], speeds)}
 
 {table(["work", "beside", "its time, ms", "our time", "our peak memory"], costs)}
 
-Planning a step for 1,024 ranks, with a micro-batch of {MICRO_BATCH} for each, takes rank 0 {ms(planning_seconds(1024))} ms."""
+Planning a step for 1,024 ranks, with a micro-batch of {MICRO_BATCH} for each, takes rank 0
+{ms(planning_seconds(1024))} ms."""

@@ -7,6 +7,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 from transformers import AutoModel, AutoTokenizer
 
+import lightning_distplug as dp
+
 
 class TextEmbedder(pl.LightningModule):
     """The mean of a text's token vectors, at unit length.
@@ -43,4 +45,6 @@ class Lines(pl.LightningDataModule):
 
     def predict_dataloader(self):
         with Path(self.path).open(encoding="utf-8-sig") as file:
-            return DataLoader([line.removesuffix("\n") for line in file], batch_size=self.batch_size)
+            lines = [line.removesuffix("\n") for line in file]
+        # Lines of like lengths share a batch, which has little padding. The outputs keep the file's order.
+        return dp.with_lengths(DataLoader(lines, batch_size=self.batch_size), list(map(len, lines)))

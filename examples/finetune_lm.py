@@ -20,15 +20,14 @@ class LanguageModel(pl.LightningModule):
     def __init__(self, name, lr):
         super().__init__()
         self.lr = lr
-        # Each rank draws its own dropout masks, so only a run without dropout can be repeated on other devices.
-        self.net = AutoModelForCausalLM.from_pretrained(name, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0).train()
+        self.net = AutoModelForCausalLM.from_pretrained(name).train()  # with dropout
         self.net.get_input_embeddings().requires_grad_(False)
 
     def training_step(self, batch):
         labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
         loss, tokens = self.net(**batch, labels=labels).loss, (labels[:, 1:] != -100).sum()
         self.log("loss", loss, batch_size=tokens, prog_bar=True)
-        return {"loss": loss, "num_items": tokens}  # the loss is a mean over tokens, and ranks have different numbers
+        return {"loss": loss, "num_items": tokens}  # the loss is a mean over tokens, and batches have different numbers
 
     def configure_optimizers(self):
         trained = [each for each in self.parameters() if each.requires_grad]
@@ -44,7 +43,8 @@ def make_loader(texts, name, batch_size):
     def collate(lines):
         return dict(tokenizer(lines, padding=True, truncation=True, max_length=128, return_tensors="pt"))
 
-    return DataLoader(texts, batch_size, shuffle=True, collate_fn=collate)
+    # Texts of like lengths then share a micro-batch, which has little padding.
+    return dp.with_lengths(DataLoader(texts, batch_size, shuffle=True, collate_fn=collate), list(map(len, texts)))
 
 
 def main(argv=None, **trainer_options):
@@ -53,6 +53,7 @@ def main(argv=None, **trainer_options):
     parser.add_argument("--devices", default="2xcpu")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="one of the GPT-2 family")
     parser.add_argument("--batch-size", type=int, default=8, help="of all devices together")
+    parser.add_argument("--micro-batch-size", type=int, default=4, help="what one device takes at a time")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--lr", type=float, default=3e-3)
     parser.add_argument("--save-every", type=int, default=10, help="in steps")
@@ -63,7 +64,8 @@ def main(argv=None, **trainer_options):
     texts = [line for line in args.texts.read_text(encoding="utf-8").splitlines() if line.strip()]
     model = LanguageModel(args.model, args.lr)
     saver = ModelCheckpoint(args.out, "latest", every_n_train_steps=args.save_every, enable_version_counter=False)
-    options = {"strategy": dp.DistPlugStrategy(exact_train=True), "logger": False, **trainer_options}
+    strategy = dp.DistPlugStrategy(exact_train=True, micro_batch_size=args.micro_batch_size)
+    options = {"strategy": strategy, "logger": False, **trainer_options}
     options["callbacks"] = [saver, *options.get("callbacks", [])]
     trainer = dp.DistPlugTrainer(devices=args.devices, max_epochs=args.epochs, gradient_clip_val=1.0, **options)
     latest = args.out / "latest.ckpt"

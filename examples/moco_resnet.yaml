@@ -3,7 +3,12 @@
 seed_everything: 0
 trainer:
   devices: 2xcpu  # or cuda:0-3
-  strategy: distplug
+  strategy:
+    class_path: lightning_distplug.DistPlugStrategy
+    init_args:
+      exact_train: true  # the data's batch_size is that of all devices together
+      micro_batch_size: 16
+      micro_batch_modules: [encoder_q, encoder_k]
   max_epochs: 10
   log_every_n_steps: 10
   callbacks:

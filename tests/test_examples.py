@@ -1,4 +1,5 @@
 import csv
+import os
 import sys
 
 import pytest
@@ -15,25 +16,28 @@ def devices():
 
 
 @pytest.mark.slow
-def test_moco_with_a_resnet_stops_and_resumes():
+def test_moco_with_a_resnet_ends_at_the_same_weights_on_one_two_and_three_ranks(tmp_path):
     def fit(epochs, *flags):
-        small = ["--data.images=32", "--data.batch_size=8", "--model.queue_size=32", "--trainer.logger=false"]
-        config = ["--config", str(EXAMPLES / "moco_resnet.yaml"), f"--trainer.max_epochs={epochs}"]
-        cli = DistPlugCLI(args=["fit", *config, *small, *flags], save_config_callback=None)
-        assert len(cli.model.bank) == 32
-        return cli.model.state_dict(), cli.trainer.callback_metrics["knn_accuracy"].item()
-
-    def check():
         example("moco_resnet")
         sys.argv[1:] = []
-        fit(1)
-        resumed, whole = fit(2, "--ckpt_path=moco_checkpoints/last.ckpt"), fit(2)
-        assert 11e6 < sum(each.numel() for name, each in whole[0].items() if "encoder_q.0" in name) < 11.3e6
-        torch.testing.assert_close(resumed, whole)
-        return whole[1]
+        os.chdir(tmp_path)
+        small = ["--data.images=24", "--data.batch_size=24", "--model.queue_size=32", "--trainer.logger=false"]
+        small += ["--trainer.strategy.micro_batch_size=8", f"--trainer.devices={devices()}"]
+        config = ["--config", str(EXAMPLES / "moco_resnet.yaml"), f"--trainer.max_epochs={epochs}"]
+        cli = DistPlugCLI(args=["fit", *config, *small, *flags], save_config_callback=None)
+        assert len(cli.model.bank) == 24
+        return None if dist.get_rank() else (cli.model.state_dict(), cli.trainer.callback_metrics["knn_accuracy"])
 
-    first, second = run_ranks(2, check, deadline=240)
-    assert 0 < first == second
+    first, _ = run_ranks(2, fit, 1, deadline=240)[0]
+    resumed = run_ranks(3, fit, 2, "--ckpt_path=moco_checkpoints/last.ckpt", deadline=240)[0]
+    whole = run_ranks(1, fit, 2, deadline=240)[0]
+    names = [name for name in first if name.startswith("encoder_q.0") and name.endswith(("weight", "bias"))]
+    early, ours, expected = (
+        torch.cat([each[name].flatten() for name in names]) for each in (first, resumed[0], whole[0])
+    )
+    assert 11e6 < len(ours) < 11.3e6
+    assert torch.dist(ours, expected) < 1e-2 * torch.dist(early, expected)
+    torch.testing.assert_close(resumed, whole, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.slow

@@ -10,9 +10,12 @@ trainer:
       exact_eval: true
       eval_batches: auto  # or whole, or global
       exact_predict: false
-      shard_streams: false
+      shard_streams: null  # streams that every rank reads whole; null splits them in training alone
       uneven_train: true
       exact_train: false
+      micro_batch_size: null  # with exact_train, what a device takes at a time
+      micro_batch_modules: []
+      exact_resume: true
       stall_after: 300  # seconds; null for no stall reports
       optimizations: [sharding]
       gradient_as_bucket_view: true

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_distplug.collectives.gather import gather
-from lightning_distplug.lockstep.stand_in import is_stand_in
 
 
 class MoCo(pl.LightningModule):
@@ -42,8 +41,7 @@ class MoCo(pl.LightningModule):
                 key_weight.lerp_(query_weight, 1 - self.momentum)
             k = F.normalize(self.encoder_k(batch[1]))  # N x dim
         logits = torch.cat([(q * k).sum(1, keepdim=True), q @ self.queue.T], 1)  # N x (1 + K), own key first
-        new_keys = gather(k[:0] if is_stand_in(self.trainer) else k)  # a rank out of data repeats another's batch
-        self.queue = torch.cat([new_keys, self.queue])[: len(self.queue)]
+        self.queue = torch.cat([gather(k), self.queue])[: len(self.queue)]
         solved = (logits.argmax(1) == 0).float().mean()
         self.log("pretext_accuracy", solved, on_step=False, on_epoch=True, sync_dist=True, prog_bar=True)
         return F.cross_entropy(logits / self.temperature, logits.new_zeros(len(q), dtype=torch.long))

@@ -37,6 +37,7 @@ def test_a_killed_run_resumes_on_three_ranks_and_ends_at_one_devices_weights(tmp
 
         arguments = [tmp_path / "texts.txt", "--model", tmp_path / "cut", "--out", tmp_path / folder, "--epochs", 1]
         arguments += ["--devices", f"{dist.get_world_size()}xcpu", "--batch-size", 5, "--save-every", 2, "--lr", 0.1]
+        arguments += ["--micro-batch-size", 2]
         options = {"callbacks": [LambdaCallback(on_train_batch_start=on_step)], "enable_progress_bar": False}
         model = example("finetune_lm").main(list(map(str, arguments)), **options)
         return steps, model.net.transformer.h[0].mlp.c_fc.weight.detach()
