@@ -21,11 +21,13 @@ test-frameworks: $(VENV)/installed-test
 	$(VENV)/bin/python -m pip install --quiet darts litdata pytorch-forecasting
 	$(VENV)/bin/python -m pytest tests/libraries/test_frameworks.py
 
-# The figures go to build/gpu. GPUS=cuda:0-3 chooses the cards for the benchmarks.
+# One card is enough. GPUS=cuda:0-3 chooses those for the benchmarks. The summary has the failures, and the exit code.
 test-gpu: $(VENV)/installed-test
 	$(VENV)/bin/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
-	$(VENV)/bin/python -m pytest -m cuda
-	$(VENV)/bin/python -m benchmarks --devices $(GPUS) --out build/gpu
+	rm -rf build/gpu
+	-$(VENV)/bin/python -m pytest -m cuda --junitxml build/gpu/tests.xml
+	-$(VENV)/bin/python -m benchmarks --devices $(GPUS) --out build/gpu
+	$(VENV)/bin/python -m benchmarks.summary build/gpu
 
 coverage: $(VENV)/installed-test
 	$(VENV)/bin/python -m pip install --quiet "coverage>=7.13"

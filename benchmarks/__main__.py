@@ -2,13 +2,18 @@
 
 import argparse
 import importlib
+import json
 import os
 import platform
 import re
+import sys
+import traceback
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
+
+from benchmarks.measure import Machine
 
 SECTIONS = {
     "collectives": "Gather and shuffle",
@@ -22,6 +27,8 @@ SECTIONS = {
     "optimizations": "Optimisations",
     "rank_logging": "Logging",
 }
+ANYWHERE = ("scaling", "device_path", "rank_logging")  # these say nothing new on a GPU
+FAILURES = "failed-benchmarks.json"
 INTRODUCTION = """# Benchmarks
 
 `make bench` writes this page. In an environment with the `bench` extra, `python -m benchmarks` does the same from
@@ -36,29 +43,48 @@ All ranks share one machine, so no figure is from a real network.
 
 def setting(devices: str) -> str:
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
-    gpu = f", {torch.cuda.get_device_name()}" if "cpu" not in devices else ", gloo on loopback"
+    machine = Machine(devices)
+    gpu = {"cpu": ", gloo on loopback", "sim": ", a simulated device"}.get(machine.hardware.name)
+    gpu = gpu or f", {torch.cuda.get_device_name(machine.hardware.cards[0])}"
+    gpu += ", on which two ranks take turns, with NCCL over loopback" * machine.shares_a_card
     packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "lightning", "torchmetrics", "monai"))
     cores = len(os.sched_getaffinity(0))
     return f"*{processor[0]}, {cores} cores{gpu}; Python {platform.python_version()}, {packages}.*"
 
 
+def read_sections(page: Path) -> dict[str, str]:
+    return dict(re.findall(r"(?ms)^## (.*?)\n(.*?)(?=^## |\Z)", page.read_text())) if page.exists() else {}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--devices", default="cpu", help='"cpu", or GPUs such as "cuda:0-3"')
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument(
+        "--devices", default="cpu", help='"cpu", GPUs such as "cuda:0-3", or "sim" to rehearse for those'
+    )
+    parser.add_argument("--only", nargs="+", choices=SECTIONS)
     parser.add_argument("--out", type=Path, default="docs", help="the folder of the page and the plot")
     parser.add_argument("--quick", action="store_true", help="check that they run; the figures mean little")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     page = args.out / "benchmarks.md"
-    sections = dict(re.findall(r"(?ms)^## (.*?)\n(.*?)(?=^## |\Z)", page.read_text())) if page.exists() else {}
-    for name in args.only:
+    sections, failures = read_sections(page), {}
+    on_cpu = Machine(args.devices).hardware.name == "cpu"
+    (args.out / FAILURES).unlink(missing_ok=True)
+    for name in args.only or [name for name in SECTIONS if on_cpu or name not in ANYWHERE]:
         options = {"plot": args.out / "speed.png"} if name == "collectives" else {}
-        text = importlib.import_module(f"benchmarks.{name}").run(args.devices, args.quick, **options)
+        try:
+            text = importlib.import_module(f"benchmarks.{name}").run(args.devices, args.quick, **options)
+        except Exception:  # the others' figures are still worth having
+            failures[name] = traceback.format_exc()
+            print(failures[name], file=sys.stderr)
+            (args.out / FAILURES).write_text(json.dumps(failures))
+            continue
         print(text, end="\n\n", flush=True)
         sections[SECTIONS[name]] = text if name == "scaling" else f"{setting(args.devices)}\n\n{text}"
         parts = [f"## {title}\n\n{sections[title].strip()}\n" for title in SECTIONS.values() if title in sections]
         page.write_text("\n".join([INTRODUCTION, *parts]))
+    if failures:
+        sys.exit(f"These benchmarks failed: {', '.join(failures)}")
 
 
 if __name__ == "__main__":

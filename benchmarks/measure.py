@@ -16,41 +16,46 @@ import torch.distributed as dist
 
 import lightning_distplug as dp
 from lightning_distplug.collectives.transport import allocation
-from tests.ranks import run_ranks
+from tests.hardware import Cuda, Hardware, Simulated
+from tests.simgpu.build import build
 
 
 class Machine:
-    """What a device string offers: "cpu" runs any rank count on gloo, "cuda:0-3" up to four ranks on NCCL."""
+    """What a device string offers: "cpu" runs any rank count on gloo, "cuda:0-3" up to four ranks on NCCL.
+
+    A single card gets two ranks, or nothing would travel. "sim" is the tests' device, for a rehearsal without a GPU.
+    """
 
     def __init__(self, devices: str) -> None:
+        self.shares_a_card = False
+        if devices == "sim":
+            if problem := build():
+                raise RuntimeError(f"There is no simulated device: {problem}")
+            self.hardware, self._most = Simulated(), 2
+            return
         spec = dp.parse_devices(devices)
-        spec.trainer_args()
         if spec.accelerator not in ("cpu", "cuda"):
             raise ValueError(f'Cannot benchmark on {devices!r}. Give "cpu", or GPUs such as "cuda:0-3".')
-        self.accelerator = spec.accelerator
-        self._most = spec.devices if spec.accelerator == "cpu" and spec.devices != 1 else 8
+        spec.trainer_args()
+        self.hardware, self._most = Hardware(), spec.devices if spec.devices != 1 else 8
         if spec.accelerator == "cuda":
             every = range(torch.cuda.device_count() if spec.devices in (-1, "auto") else 0)
-            self._gpus = spec.devices if isinstance(spec.devices, list) else list(every or range(spec.devices))
-            self._most = len(self._gpus)
+            cards = spec.devices if isinstance(spec.devices, list) else list(every or range(spec.devices))
+            self.hardware, self._most, self.shares_a_card = Cuda(cards), max(2, len(cards)), len(cards) == 1
+
+    @property
+    def accelerator(self) -> Any:
+        return self.hardware.accelerator()
 
     def rank_counts(self, wanted: Iterable[int]) -> list[int]:
         return [count for count in wanted if count <= self._most] or [self._most]
 
     def trainer_args(self) -> dict[str, Any]:
-        count = dist.get_world_size()
-        return {"accelerator": self.accelerator, "devices": count if self.accelerator == "cpu" else self._gpus[:count]}
+        return {"accelerator": self.accelerator, "devices": dist.get_world_size()}
 
     def run(self, ranks: int, function: Callable[..., Any], *args: Any) -> list[Any]:
         """Return each rank's `function(device, *args)`."""
-
-        def on_rank() -> Any:
-            if self.accelerator == "cpu":
-                return function(torch.device("cpu"), *args)
-            torch.cuda.set_device(self._gpus[dist.get_rank()])
-            return function(torch.device("cuda", torch.cuda.current_device()), *args)
-
-        return run_ranks(ranks, on_rank, deadline=3600, backend="gloo" if self.accelerator == "cpu" else "nccl")
+        return self.hardware.run(ranks, lambda: function(self.hardware.device, *args), deadline=3600)
 
 
 def median_times(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:

@@ -16,6 +16,7 @@ import lightning.pytorch as pl
 import psutil
 import torch
 
+from benchmarks.measure import Machine, table
 from benchmarks.optimizations_workload import (
     BATCH,
     BY_HAND,
@@ -28,9 +29,7 @@ from benchmarks.optimizations_workload import (
     build_trainer,
     load_data,
 )
-from lightning_distplug import parse_devices
 from lightning_distplug.optimizations import DGC
-from tests.ranks import run_ranks
 
 WARM_EPOCHS = -(-DGC().warmup_steps // STEPS)  # left out of bytes and times: compiling, and DGC's warm-up
 
@@ -105,7 +104,7 @@ def resident(field):
 
 def peak_memory(name, data, hardware, batch):
     """Return how far a fit's steps raise memory above what the process held before it built the model."""
-    on_gpu = hardware["accelerator"] == "cuda"
+    on_gpu = isinstance(hardware["accelerator"], pl.accelerators.CUDAAccelerator)
     # Fix glibc's M_MMAP_THRESHOLD, so that a freed tensor leaves the resident set.
     ctypes.CDLL(None).mallopt(-3, 32768)
 
@@ -124,34 +123,26 @@ def peak_memory(name, data, hardware, batch):
     return resident("VmHWM") - resident("RssFile") - resident("RssShmem") - before
 
 
-def table(header, rows):
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
-
-
 def run(devices: str = "cpu", quick: bool = False) -> str:
     """`quick` trains for three epochs and leaves out `compile`: enough to see it work, too few to judge accuracy."""
-    hardware = {"accelerator": "cpu", "devices": 2} if devices == "cpu" else parse_devices(devices).trainer_args()
-    hardware = {key: hardware[key] for key in ("accelerator", "devices")}
-    ranks = build_trainer(VARIANTS[STOCK], hardware).world_size
-    backend = "nccl" if hardware["accelerator"] == "cuda" else "gloo"
+    machine, ranks = Machine(devices), 2
+    backend = machine.hardware.backend
     data, epochs = load_data(), WARM_EPOCHS + (1 if quick else 8)
     names = [name for name in VARIANTS if not (quick and name.startswith("compile"))]
     shown = [name for name in (STOCK, *OURS) if name in names]
 
-    def on_ranks(function, *args):
-        return run_ranks(ranks, function, *args, backend=backend, deadline=1500)
+    def on_ranks(function, chosen, size):
+        return machine.run(ranks, lambda _: function(chosen, data, machine.trainer_args(), size))
 
-    results = on_ranks(train_in_turns, names, data, hardware, epochs)
+    results = on_ranks(train_in_turns, names, epochs)
     per_epoch = {name: torch.stack([each[name]["epochs"] for each in results]) for name in names}
     seconds = {name: each[..., 0].amax(0) for name, each in per_epoch.items()}
     sent = {name: each[..., 1].mean().item() for name, each in per_epoch.items()}
     state = {name: max(each[name]["state"] for each in results) for name in names}
     accuracy = {name: results[0][name]["accuracy"] for name in names}
-    peak = {name: max(on_ranks(peak_memory, name, data, hardware, BATCH)) for name in shown}
-    activations = {
-        name: max(on_ranks(peak_memory, name, data, hardware, TRAIN_ROWS)) - peak[name] for name in (STOCK, "recompute")
-    }
-    counts_bytes = backend == "gloo" and ranks > 1
+    peak = {name: max(on_ranks(peak_memory, name, BATCH)) for name in shown}
+    activations = {name: max(on_ranks(peak_memory, name, TRAIN_ROWS)) - peak[name] for name in (STOCK, "recompute")}
+    counts_bytes = backend == "gloo"
 
     rows = [
         [

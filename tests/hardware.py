@@ -17,8 +17,10 @@ Everything but `run`, `run_unconnected`, `name`, `backend` and `simulated` is fo
 
 import importlib
 import os
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
@@ -58,7 +60,15 @@ class Hardware:
             os.environ.update(shared, LOCAL_RANK=str(rank))
             self._prepare(rank, ranks)
 
-        return self.run(ranks, function, *args, backend=None, prepare=prepare, **kwargs)
+        def then_meet():
+            result = function(*args, **kwargs)
+            # Rank 0 has the store, and leaving early would close connections that a slower rank still reads from.
+            Path(f"done{os.environ['LOCAL_RANK']}").touch()
+            while not all(Path(f"done{rank}").exists() for rank in range(ranks)):
+                time.sleep(0.01)
+            return result
+
+        return self.run(ranks, then_meet, backend=None, prepare=prepare)
 
     @property
     def device(self):
@@ -67,7 +77,7 @@ class Hardware:
     def trainer_args(self, lightning=pl):
         """Return the arguments of a quiet Trainer on all ranks. `lightning` may be `pytorch_lightning`."""
         ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"])
-        return {"accelerator": self._accelerator(lightning), "devices": ranks, **QUIET}
+        return {"accelerator": self.accelerator(lightning), "devices": ranks, **QUIET}
 
     def trainer(self, strategy="distplug", lightning=pl, **options):
         return lightning.Trainer(**{**self.trainer_args(lightning), "strategy": strategy, **options})
@@ -90,7 +100,7 @@ class Hardware:
     def _prepare(self, rank, ranks):
         pass
 
-    def _accelerator(self, lightning):
+    def accelerator(self, lightning=pl):
         return "cpu"
 
 
@@ -112,17 +122,20 @@ class Simulated(Hardware):
         for module in ("device", "backend", "batch_norm"):
             importlib.import_module(f"tests.simgpu.{module}")
 
-    def _accelerator(self, lightning):
+    def accelerator(self, lightning=pl):
         from tests.simgpu.accelerator import sim_accelerator
 
         return sim_accelerator(lightning)()
 
 
 class Cuda(Hardware):
-    """Ranks take the GPUs in turn, and share them if there are too few."""
+    """Ranks take the GPUs in turn, and share them if there are too few. `cards` are their indices; by default, all."""
 
     name = "cuda"
     backend = "nccl"
+
+    def __init__(self, cards=None):
+        self.cards = cards or list(range(torch.cuda.device_count()))
 
     def run(self, ranks, function, *args, **kwargs):
         return super().run(ranks, function, *args, **{"deadline": 240, **kwargs})
@@ -132,13 +145,13 @@ class Cuda(Hardware):
         return torch.device("cuda", torch.cuda.current_device())
 
     def _prepare(self, rank, ranks):
-        if ranks > torch.cuda.device_count():
+        if ranks > len(self.cards):
             # NCCL refuses two ranks on one GPU unless it takes them for two hosts.
             os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-        torch.cuda.set_device(rank % torch.cuda.device_count())
+        torch.cuda.set_device(self.cards[rank % len(self.cards)])
         torch.backends.cudnn.allow_tf32 = False  # results are compared with the CPU's
 
-    def _accelerator(self, lightning):
+    def accelerator(self, lightning=pl):
         class SharedGPUs(lightning.accelerators.CUDAAccelerator):
             @staticmethod
             def parse_devices(devices):
@@ -146,7 +159,7 @@ class Cuda(Hardware):
 
             @staticmethod
             def get_parallel_devices(devices):
-                return [torch.device("cuda", index % torch.cuda.device_count()) for index in devices]
+                return [torch.device("cuda", self.cards[index % len(self.cards)]) for index in devices]
 
         return SharedGPUs()
 
