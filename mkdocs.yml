@@ -5,6 +5,7 @@ nav:
   - index.md
   - evaluation.md
   - training.md
+  - exact_training.md
   - outputs.md
   - hangs.md
   - collectives.md

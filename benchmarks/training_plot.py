@@ -1,71 +1,77 @@
-"""Plot the language model example's loss on 1, 2 and 3 ranks: python -m benchmarks.training_plot"""
+"""Plot the MoCo example on 1, 2 and 3 ranks, beside stock DDP: python -m benchmarks.training_plot"""
 
-import re
 import sys
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
 import torch.distributed as dist
 from matplotlib.figure import Figure
-from torch.utils.data import DataLoader, DistributedSampler
+from torch import Tensor
 
 import lightning_distplug as dp
 from tests.ranks import QUIET, run_ranks
 
-MODEL, STEPS, BATCH = "distilbert/distilgpt2", 16, 6
+STEPS, BATCH, MICRO_BATCH = 20, 48, 16
 ROOT = Path(__file__).parent.parent
 
 
-def sentences() -> list[str]:
-    """Return sentences of Python's language reference, which comes with the interpreter."""
-    text = " ".join(" ".join(topics[name] for name in ("objects", "naming", "exceptions", "execmodel")).split())
-    return list(dict.fromkeys(re.findall(r"[A-Z][a-z][^.]{8,200}\.", text)))[: STEPS * BATCH]
-
-
-class Losses(pl.Callback):
-    """Takes the mean over all ranks' tokens, for stock DDP too."""
+class Course(pl.Callback):
+    """Keeps the mean loss over ranks, and every 100th weight of the query encoder."""
 
     def __init__(self) -> None:
-        self.values: list[float] = []
+        self.losses: list[Tensor] = []
+        self.weights: list[Tensor] = []
 
-    def on_train_batch_end(self, trainer: pl.Trainer, module: pl.LightningModule, outputs: Any, *_: Any) -> None:
-        losses, tokens = dp.gather((outputs["loss"], outputs["num_items"]))
-        self.values.append(((losses * tokens).sum() / tokens.sum()).item())
+    def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
+        self.weights.append(torch.nn.utils.parameters_to_vector(module.encoder_q.parameters()).detach()[::100].clone())
+
+    def on_train_batch_end(self, trainer: pl.Trainer, module: Any, outputs: Any, batch: Any, *_: Any) -> None:
+        self.losses.append(dp.gather(outputs["loss"] * len(batch[0])).sum() / BATCH)
+        self.on_train_start(trainer, module)
 
 
-def losses(contender: str) -> list[float]:
-    """All contenders get the same texts in each step."""
+def course(contender: str, precision: Any) -> tuple[Tensor, Tensor]:
     sys.path.insert(0, str(ROOT / "examples"))
-    from finetune_lm import LanguageModel, make_loader
+    from moco_resnet import Digits, ResNetMoCo
 
-    texts, ranks, record = sentences(), dist.get_world_size(), Losses()
-    collate = make_loader(texts, MODEL, BATCH).collate_fn
-    strategy: Any = {"one device": "auto", "stock": "ddp"}.get(contender) or dp.DistPlugStrategy(exact_train=True)
-    loader = DataLoader(texts, BATCH, collate_fn=collate)
-    if contender == "stock":
-        loader = DataLoader(texts, BATCH // ranks, sampler=DistributedSampler(texts, shuffle=False), collate_fn=collate)
-    options = {"accelerator": "cpu", "devices": ranks, "max_epochs": 1, "gradient_clip_val": 1.0, **QUIET}
-    pl.Trainer(strategy=strategy, callbacks=record, **options).fit(LanguageModel(MODEL, 3e-2), loader)
-    return record.values
+    pl.seed_everything(0)
+    ranks, record = dist.get_world_size(), Course()
+    strategy: Any = "ddp"
+    if contender == "ours":
+        encoders = ["encoder_q", "encoder_k"]
+        strategy = dp.DistPlugStrategy(exact_train=True, micro_batch_size=MICRO_BATCH, micro_batch_modules=encoders)
+    options = {"accelerator": "cpu", "devices": ranks, "max_steps": STEPS, "limit_val_batches": 0, **QUIET}
+    trainer = pl.Trainer(
+        strategy=strategy, precision=precision, callbacks=[record, dp.BatchShuffle("encoder_k")], **options
+    )
+    trainer.fit(ResNetMoCo(), Digits(BATCH if contender == "ours" else BATCH // ranks))
+    return torch.stack(record.losses), torch.stack(record.weights)
 
 
 def main() -> None:
-    (oracle,) = run_ranks(1, losses, "one device", deadline=1800)
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     left, right = figure.subplots(1, 2)
-    steps = range(1, len(oracle) + 1)
-    left.plot(steps, oracle, color="0.8", linewidth=6, label="plain Lightning, one device")
-    for contender, ranks in [("exact_train", 1), ("exact_train", 2), ("exact_train", 3), ("stock", 2), ("stock", 3)]:
-        values = run_ranks(ranks, losses, contender, deadline=1800)[0]
-        style = "--" if contender == "stock" else ".-"
-        (line,) = left.plot(steps, values, style, linewidth=1, label=f"{contender}, {ranks} rank{'s' * (ranks > 1)}")
-        gaps = [abs(ours - theirs) for ours, theirs in zip(values, oracle, strict=True)]
-        right.plot(steps, gaps, style, linewidth=1, color=line.get_color())
-    left.set(xlabel="step", title="loss for each token")
-    right.set_yscale("symlog", linthresh=1e-6)
-    right.set(xlabel="step", title="distance from one device's loss")
+    steps = range(1, STEPS + 1)
+    for contender, bits, style in (("ours", 32, "-"), ("ours", 64, ":"), ("stock", 32, "--")):
+        runs = {ranks: run_ranks(ranks, course, contender, f"{bits}-true", deadline=1800)[0] for ranks in (1, 2, 3)}
+        alone = runs[1][1]
+        for ranks, (losses, weights) in runs.items():
+            label = f"{contender}, {ranks} rank{'s' * (ranks > 1)}, float{bits}"
+            look = {"linestyle": style, "color": f"C{ranks - 1 + 3 * (contender == 'stock')}", "linewidth": 1.2}
+            if bits == 32:
+                left.plot(steps, losses, label=label, **look)
+            if ranks > 1:
+                gaps = (weights - alone)[1:].norm(dim=1) / (alone[1:] - alone[0]).norm(dim=1)
+                right.semilogy(steps, gaps, label=None if bits == 32 else label, **look)
+                print(f"{label}: {gaps[0]:.1e} after one step, {gaps[-1]:.1e} after {STEPS}", flush=True)
+    left.set(xlabel="step", title="loss", xticks=steps[4::5])
+    right.set(
+        xlabel="step",
+        title="distance from one rank's weights,\nover the distance that those have moved",
+        xticks=steps[4::5],
+    )
     figure.legend(loc="outside right center", fontsize="small", frameon=False)
     figure.savefig(ROOT / "docs" / "training.png", dpi=110)
 
