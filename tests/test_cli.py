@@ -204,3 +204,30 @@ def test_predict_keeps_no_predictions_beside_those_that_it_writes(flags, kept):
     trainer = run("predict", "--config", CONFIGS / "minimal.yaml", *alone, *writing, *flags).trainer
     assert len(trainer.predict_loop.predictions) == kept
     assert len(read_outputs("2024")[0]) == 29
+
+
+def test_check_takes_a_config_for_gpus_and_exits_with_its_verdict():
+    config = """
+trainer:
+  strategy: {class_path: lightning_distplug.DistPlugStrategy, init_args: {devices: "cuda:0-7"}}
+  logger: {class_path: lightning.pytorch.loggers.CSVLogger, init_args: {save_dir: logs}}
+  precision: 16-mixed
+model: {class_path: tiny_model.TinyModel}
+data: {class_path: tiny_model.TinyData}
+optimizer: {class_path: torch.optim.SGD, init_args: {lr: 0.1}}
+ckpt_path: null
+"""
+
+    def run(*flags):
+        sys.path.insert(0, str(CONFIGS))
+        Path("config.yaml").write_text(config)
+        with contextlib.redirect_stdout(io.StringIO()) as printed, pytest.raises(SystemExit) as exit:
+            main(["check", "--config", "config.yaml", "--devices", "2 x CPU", *flags])
+        assert [each.name for each in Path().iterdir()] == ["config.yaml"]
+        return exit.value.code, printed.getvalue()
+
+    ((code, report),) = run_ranks(1, run, "--stages=predict", backend=None)
+    assert code == 0 and "prediction on 29 of 29 samples" in report, report
+    assert "Set aside for this check: devices, precision, logger." in report
+    ((code, report),) = run_ranks(1, run, "--trainer.strategy.exact_train=true", "--steps=1", backend=None)
+    assert code == 1 and "'encoder.1' is a BatchNorm" in report, report

@@ -14,11 +14,16 @@ _ITEMS = 'If it is a mean over tokens or pixels, return `{"loss": loss, "num_ite
 _OFFSET = f"If it couples samples, use {_GATHER}, whose offset takes the place of `rank * len(batch)`."
 
 
-def about_training(kind: str, verdict: Verdict, one: Record, many: list[Record], tolerance: float) -> str:
+def about_training(kind: str, verdicts: dict[Name, Verdict], one: Record, many: list[Record], tolerance: float) -> str:
+    verdict, weights = verdicts[kind, ""], verdicts.get(("weights", ""), Verdict(""))
     step, name = verdict.piece
-    amount = "in its shape or finiteness" if math.isinf(verdict.gap) else f"by {verdict.gap:.2%}"
+    amount = "in its shape or finiteness" if math.isinf(verdict.gap) else f"by {100 * verdict.gap:.2g}%"
     what = f"The gradient of {name!r}" if kind == "gradients" else f"The change of {name!r}"
-    return f"{what} differs first, in step {step}, {amount}. {_cause(kind, step, one, many, tolerance)}".strip()
+    text = f"{what} differs first, in step {step}, {amount}. {_cause(kind, step, one, many, tolerance)}"
+    untrained = [each for each in weights.names if (step, each) not in one.gradients and weights.piece[0] == step]
+    if kind == "gradients" and untrained:
+        text += f" {untrained[0]!r} differs by then too. If the step updates it from its batch, use `dp.gather`."
+    return text
 
 
 def _cause(kind: str, step: int, one: Record, many: list[Record], tolerance: float) -> str:
@@ -38,12 +43,10 @@ def _cause(kind: str, step: int, one: Record, many: list[Record], tolerance: flo
     losses = [each.losses[batch] for each in many if batch in each.losses]
     if (facts["micro"] and not facts["micro_modules"]) or batch not in one.losses or not losses:
         return "Look for code that reads the rank, the rank count or the batch's size."
-    if len(losses) < sum(batch - 1 in each.losses or batch + 1 in each.losses for each in many) and not facts["exact"]:
-        return "A rank had no loss in that step, where one device had one for the whole batch."
     if math.isclose(statistics.mean(losses), one.losses[batch], rel_tol=tolerance / 10):
         return "The loss is the same, so a gradient is lost on its way. Gather with `sync_grads=True`."
-    if step > 1 and facts["exact"]:
-        return f"The steps before agree, and the ranks' parts of this batch may differ in size. {_OFFSET}"
+    if facts["exact"] and 1 < step == max(each for each, _ in one.gradients) and facts["plans"]["fit"][0]:
+        return f"The steps before agree, and the ranks' parts of the last batch may differ in size. {_OFFSET}"
     if min(losses) < one.losses[batch] < max(losses) and not facts.get("counts_items"):
         return f"The ranks' losses do not average to one device's. {_ITEMS} {_OFFSET}"
     return f"A sample's loss depends on its batch or its rank. {_OFFSET} Random draws need {MICRO}."
@@ -54,7 +57,7 @@ def _gradient(one: Record, record: Record, step: int) -> torch.Tensor:
     return torch.cat([torch.zeros(0), *found]).double()
 
 
-def about_value(name: Name, one: Quantity | None, many: Quantity | None, record: Record) -> str:
+def about_value(name: Name, one: Quantity | None, many: Quantity | None, records: list[Record]) -> str:
     phase, key = name
     if one is None or many is None:
         return f"{key} is logged only on {'many devices' if one is None else 'one device'}."
@@ -70,13 +73,21 @@ def about_value(name: Name, one: Quantity | None, many: Quantity | None, record:
     start = f"{key!r} is {own[at]:.5g} on one device and {theirs[at]:.5g} on many"
     if phase == "step":
         return f"{start}, first in step {at + 1}. If it is a mean over tokens, log it with `batch_size=count`."
-    if key.removesuffix("_epoch").split("/dataloader_idx")[0] in record.from_steps or phase == "epoch":
+    typed = key.split("/dataloader_idx")[0]
+    by_rank = {each.at_epoch_end.get((phase, typed)) for each in records}
+    if by_rank == {None}:
         return (
-            f"{start}. If it is no mean over the batch's samples, log it with its `batch_size=`, or use a torchmetrics "
-            "object or `GatherOutputs`." + " For one device's batches, set `eval_batches='whole'`." * (phase != "epoch")
+            f"{start}. Its batches' values are merged as a mean over samples. If it is a mean over something else, log "
+            "it with that count as `batch_size`. If it is no mean, use a torchmetrics object or `GatherOutputs`."
+            + " For one device's batches, set `eval_batches='whole'`."
+            * (phase != "epoch")
+        )
+    if len(by_rank) == 1:
+        return (
+            f"{start}. All ranks compute the same at the epoch's end. If that code cuts off padding, delete it: there "
+            "is none. If it needs the samples in order, use `GatherOutputs`."
         )
     return (
-        f"{start}. It is logged at the epoch's end, where a list of your own holds one rank's samples. Return them "
-        "from the step, and compute it in `on_outputs_gathered` with `GatherOutputs`. Delete any code that cuts off "
-        "padding: there is none."
+        f"{start}. Each rank computes it from its own samples. Return those from the step, add `GatherOutputs`, and "
+        "compute it in `on_outputs_gathered`."
     )

@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import io
+import marshal
 import multiprocessing
 import os
 import pickle
@@ -12,7 +13,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -118,6 +119,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | FunctionType):
             self.modules.add(str(value.__module__))
+        if isinstance(value, CodeType):  # cloudpickle would drop its file's name, which a finding shows
+            return marshal.loads, (marshal.dumps(value),)
         # A datamodule or a strategy keeps the Trainer that it has last run with.
         return (type(None), ()) if is_lightning(value, "Trainer") else super().reducer_override(value)
 
@@ -163,3 +166,4 @@ def serve(descriptor: int) -> None:
             with contextlib.suppress(Exception):  # a rank reports it, if it needs the module
                 importlib.import_module(name)
         caller.send(examine(lambda: pickle.loads(content)(), settings, caller.send))
+        os._exit(0)  # the caller does not wait for exit handlers

@@ -16,7 +16,7 @@ TRAINING = ("step", "epoch", "gradients", "weights")
 Name = tuple[str, str]  # a phase and a logged key, a stage and an output, or "gradients" or "weights" and ""
 Piece = tuple[int, str]  # a step and a tensor's name
 
-_TIMES_NOISE = 4
+_TIMES_NOISE, _CANCELLED = 4, 1e-5
 _SLACK = {"gradients": 10, "weights": 100}  # sums cancel in a gradient, and Adam divides by its smallest elements
 
 
@@ -30,9 +30,10 @@ class Verdict(NamedTuple):
     result: str
     piece: Piece = 0, ""  # the first that differs
     gap: float = 0.0  # of that piece, relative to its size
+    names: tuple[str, ...] = ()  # of all tensors that differ in that step
 
 
-def quantities(records: list[Record], samples: dict[tuple[str, int], int]) -> dict[Name, Quantity]:
+def quantities(records: list[Record], one: Record, samples: dict[tuple[str, int], int]) -> dict[Name, Quantity]:
     """Return what rank 0 would report. `samples` has the count for each evaluation loader."""
     first, found = records[0], dict[Name, Quantity]()
     for name, values in first.logged.items():
@@ -47,10 +48,24 @@ def quantities(records: list[Record], samples: dict[tuple[str, int], int]) -> di
             label = f"{path} of loader {loader}" if loader else path
             if len(records) > 1 or len(rows) == samples.get((stage, loader)):
                 found[f"{stage} outputs", label] = Quantity({(0, ""): rows}, f"{len(rows)} rows")
-    for kind, pieces in ("gradients", first.gradients), ("weights", first.updates):
+    for kind, pieces in ("gradients", first.gradients), ("weights", _without_rounding(first.updates, one)):
         if pieces:
             found[kind, ""] = Quantity(pieces, "")
     return found
+
+
+def _without_rounding(updates: dict[Piece, Tensor], one: Record) -> dict[Piece, Tensor]:
+    """Where a gradient cancels, as for a bias before a normalisation, Adam takes full steps along its rounding."""
+    largest: dict[int, float] = defaultdict(float)
+    for (step, _), each in one.gradients.items():
+        largest[step] = max(largest[step], each[:-1].abs().max().item() if len(each) > 1 else 0)
+    result, cancels = {}, dict[str, Tensor]()
+    for (step, name), update in updates.items():
+        if (gradient := one.gradients.get((step, name))) is not None:
+            cancels[name] = cancels.get(name, True) & (gradient[:-1].abs() < _CANCELLED * largest[step])
+        fits = name in cancels and cancels[name].shape == update.shape
+        result[step, name] = update.masked_fill(cancels[name], 0) if fits else update
+    return result
 
 
 def gaps(kind: str, one: Quantity, other: Quantity) -> dict[Piece, float]:
@@ -82,10 +97,12 @@ def judge(name: Name, one: Quantity, many: Quantity, repeats: list[Quantity], to
     for step in sorted({step for step, _ in measured}):
         pieces = [piece for piece in measured if piece[0] == step]
         usual = statistics.median(noise[piece] for piece in pieces)  # a small tensor's own is a poor estimate
-        for piece in (piece for piece in pieces if measured[piece] > tolerance):
-            if measured[piece] > _TIMES_NOISE * max(noise[piece], usual):
-                return Verdict(PER_RANK if many.is_per_rank else DIFFERS, piece, measured[piece])
-            verdict = verdict if verdict.result == NOISE else Verdict(NOISE, piece, measured[piece])
+        unequal = [piece for piece in pieces if measured[piece] > tolerance]
+        if unequal and many.is_per_rank:
+            return Verdict(PER_RANK)
+        if found := [piece for piece in unequal if measured[piece] > _TIMES_NOISE * max(noise[piece], usual)]:
+            return Verdict(DIFFERS, found[0], measured[found[0]], tuple(name for _, name in found))
+        verdict = Verdict(NOISE) if unequal else verdict
     return verdict
 
 

@@ -56,7 +56,7 @@ class _Comparison:
             samples = {**{(stage, at): len(plan["keys"]) for at, plan in enumerate(plans) if plan}, **samples}
         return {
             name: each
-            for name, each in quantities(outcome.records, samples).items()
+            for name, each in quantities(outcome.records, one, samples).items()
             if not any(fnmatchcase(name[1] or name[0], it) or it == name[1] for it in self._settings.ignore)
             and not (name[0] in TRAINING and one.facts["unjoined"])
         }
@@ -119,18 +119,22 @@ def _failure(runs: _Comparison, settings: Settings) -> Report:
     one, many, label = runs.one, runs.many, str(settings.devices).strip()
     if not one.failure:
         return Report(findings=[f"It runs on one device, but {many.failure} on {label}.\n{many.detail}"])
-    findings = [f"It {one.failure} on one device.\n{one.detail}"]
-    if many.failure and many.detail.splitlines()[-1] != one.detail.splitlines()[-1]:
+    is_same = many.detail.splitlines()[-1:] == one.detail.splitlines()[-1:]
+    findings = [f"It {one.failure} on one device{f', as on {label}' * is_same}.\n{one.detail}"]
+    if many.failure and not is_same:
         findings.append(f"It {many.failure} on {label}.\n{many.detail}")
-    notes = ["If the module needs all of its data, set `samples` to None."] * (settings.samples is not None)
+    notes = ["The runs get a part of each dataset. If the module needs all, set `samples` to None."] * (
+        settings.samples is not None
+    )
     return Report(findings=findings, notes=notes)
 
 
 def _table(runs: _Comparison, verdicts: dict[Name, Verdict], stock: Outcome | None, settings: Settings) -> Report:
     one, record = runs.read(runs.one), runs.one.records[0]
-    columns = {"one device": one, "again": runs.repeats[0], str(settings.devices).strip(): runs.read(runs.many)}
+    columns = {"one device": one, "again": runs.repeats[0]}
     if stock is not None:
         columns["stock DDP"] = runs.read(stock)
+    columns[str(settings.devices).strip()] = runs.read(runs.many)
     data = []
     for stage, plans in record.facts["plans"].items():
         amounts = [f"{len(each['keys'])} of {each['of']}" if each else "all" for each in plans]
@@ -178,12 +182,12 @@ def _add_findings(
     if kinds := [name for name in differing if name[0] in ("gradients", "weights")]:
         name, source = min(kinds, key=lambda name: verdicts[name].piece[0]), held or runs
         records = source.one.records[0], source.many.records
-        report.findings.append(advice.about_training(name[0], verdicts[name], *records, settings.tolerance))
+        report.findings.append(advice.about_training(name[0], verdicts, *records, settings.tolerance))
         differing = [name for name in differing if name[0] not in TRAINING]  # the rest follows from it
     for name in differing:
         source = held if held is not None and name[0] in TRAINING else runs
         one, many = source.read(source.one).get(name), source.read(source.many).get(name)
-        report.findings.append(advice.about_value(name, one, many, runs.many.records[0]))
+        report.findings.append(advice.about_value(name, one, many, runs.many.records))
 
 
 def _add_notes(
@@ -195,13 +199,10 @@ def _add_notes(
     settings: Settings,
 ) -> None:
     facts, own, notes = runs.many.records[0].facts, runs.one.records[0].facts, report.notes
-    results = {each.result for each in verdicts.values()}
     if own["unjoined"]:
         notes.append(f"Training ran, but was NOT compared: {own['unjoined']}.")
     if behind:
-        layers = " and ".join(
-            name for name in ("dropout", "BatchNorm") if name.lower() in str(facts.keys()).replace("_", "")
-        )
+        layers = " and ".join(["dropout"] * ("dropout" in facts) + ["BatchNorm"] * ("batch_norm" in facts))
         worst = max((each.result for each in behind.values()), key=[SAME, PER_RANK, NOISE, DIFFERS].index)
         then = {DIFFERS: "still differs", NOISE: "differs only by other noise"}.get(worst, "is the same")
         fix = "`sync_batchnorm` needs GPUs, and was off." if facts["sync_batchnorm"] else ""
@@ -209,14 +210,12 @@ def _add_notes(
             f"As under any DDP, each rank runs {layers} by itself. With that held still, training {then}. "
             + (fix or f"For the same weights on any device count, use {advice.MICRO}.")
         )
-    if any(
-        each.result == NOISE and (name not in behind or behind[name].result == NOISE) for name, each in verdicts.items()
-    ):
+    if any(each.result == NOISE for each in {**verdicts, **behind}.values()):
         notes.append(
             "'noise': one device differs about as much from itself, through random draws or amplified rounding. A "
             "smaller fault cannot be seen there."
         )
-    if PER_RANK in results:
+    if any(each.result == PER_RANK for each in verdicts.values()):
         notes.append("'per rank': a step's value is rank 0's own, as under any DDP. `sync_dist=True` merges it.")
     if stock is not None and stock.failure:
         notes.append(f"Under stock DDP it {stock.failure}.\n{stock.detail}")

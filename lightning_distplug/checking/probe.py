@@ -33,7 +33,7 @@ class Record:
     """
     Attributes:
         logged: By phase and key. The phases are "step" and "epoch" of training, and the other stages.
-        from_steps: The keys that evaluation steps logged.
+        at_epoch_end: By phase and key, what this rank handed to `self.log` outside the steps.
         losses: By batch.
         gradients: By step and parameter.
         updates: By step and tensor, how far it has moved since the start.
@@ -43,7 +43,7 @@ class Record:
     """
 
     logged: dict[tuple[str, str], list[float]] = field(default_factory=lambda: defaultdict(list))
-    from_steps: set[str] = field(default_factory=set)
+    at_epoch_end: dict[tuple[str, str], str] = field(default_factory=dict)
     losses: dict[int, float] = field(default_factory=dict)
     gradients: dict[tuple[int, str], Tensor] = field(default_factory=dict)
     updates: dict[tuple[int, str], Tensor] = field(default_factory=dict)
@@ -71,8 +71,10 @@ class Probe:
         def log_to_us(
             name: str, value: Any, prog_bar: bool = False, logger: Any = None, *more: Any, **options: Any
         ) -> None:
-            if self._phase is None:
-                self.record.from_steps.add(name)
+            if self._phase not in (None, "step"):
+                self.record.at_epoch_end[str(self._phase), name] = str(
+                    value.tolist() if torch.is_tensor(value) else value
+                )
             log(name, value, prog_bar, True, *more, **options)
 
         return log_to_us

@@ -129,6 +129,7 @@ def _end_with_parent(lifeline: int) -> None:
 
 
 def _described(error: BaseException, rank: int, ranks: int) -> str:
-    own = [frame for frame in traceback.extract_tb(error.__traceback__) if not _LIBRARIES.search(frame.filename)]
-    lines = [*traceback.format_list(own[-6:]), *traceback.format_exception_only(error)]
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not _LIBRARIES.search(frame.filename)]
+    lines = [*traceback.format_list(own[-6:] or frames[-1:]), *traceback.format_exception_only(error)]
     return "".join([f"On rank {rank}:\n" * (ranks > 1), *lines]).rstrip()

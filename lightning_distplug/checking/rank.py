@@ -39,7 +39,7 @@ def run_rank(build: Build, settings: Settings, run: Run, rank: int, folder: Path
     seed_everything(int(os.environ.get("PL_GLOBAL_SEED", 0)), verbose=False)
     subject = build()
     model, given = subject.model, subject.trainer_options
-    is_old = namespaces_of(model)[-1] == "pytorch_lightning"
+    is_old = (namespace := namespaces_of(model)[-1]) == "pytorch_lightning"
     ours = importlib.import_module("lightning_distplug.pytorch_lightning" if is_old else "lightning_distplug")
     strategy = _strategy(model, given.get("strategy", "auto"), settings, run)
 
@@ -65,7 +65,7 @@ def run_rank(build: Build, settings: Settings, run: Run, rank: int, folder: Path
         **{**options, **_QUIET, "strategy": strategy},
         accelerator=settings.accelerator,
         devices=run.ranks if settings.accelerator == "cpu" else settings.indices[: run.ranks],
-        plugins=[from_lightning(model, "plugins.environments.LightningEnvironment")()],
+        plugins=[importlib.import_module(f"{namespace}.plugins.environments").LightningEnvironment()],
         logger=logger,
         log_every_n_steps=1,
         default_root_dir=folder,
@@ -87,7 +87,8 @@ def run_rank(build: Build, settings: Settings, run: Run, rank: int, folder: Path
                 getattr(trainer, stage)(model, datamodule=subject.datamodule)
     applied = strategy.plan.applied if hasattr(strategy, "plan") else []
     facts.update(module=type(model).__name__, lossy=next((each for each in applied if each in _LOSSY), ""))
-    facts.update(plans=parts.plans, unjoined=unions.failure, warnings=[str(each.message) for each in caught])
+    facts.update(plans={stage: each for stage, each in parts.plans.items() if stage in stages})
+    facts.update(unjoined=unions.failure, warnings=[str(each.message) for each in caught])
     return probe.record
 
 
@@ -146,9 +147,17 @@ def _route_data(subject: Subject, trainer: Any, parts: Parts, probe: Probe, unio
     model, source = subject.model, subject.datamodule or subject.model
     is_overridden = from_lightning(model, "utilities.model_helpers.is_overridden")
 
+    running: list[str] = []
+
     def small_loaders(stage: str, hook: Callable[[], Any]) -> Callable[[], Any]:
         def in_its_place() -> Any:
-            loaders = parts.of(stage, hook())
+            if running:  # as when `test_dataloader` returns `self.val_dataloader()`
+                return hook()
+            running.append(stage)
+            try:
+                loaders = parts.of(stage, hook())
+            finally:
+                running.clear()
             probe.reseed(trainer)  # workers take their seeds next
             return loaders
 

@@ -1,5 +1,6 @@
 """What a check returns."""
 
+import re
 import textwrap
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -55,5 +56,6 @@ def _wrapped(label: str, text: str) -> str:
     """Later lines, of a traceback or a stall report, stay as they are."""
     first, *rest = text.split("\n")
     indent = " " * len(label)
+    first = re.sub("`.*?`", lambda code: code[0].replace(" ", "\0"), first)  # code stays on one line
     head = textwrap.fill(label + first, 110, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
-    return "\n".join([head, *(indent + each for each in rest)])
+    return "\n".join([head.replace("\0", " "), *(indent + each for each in rest)])

@@ -14,6 +14,7 @@ def unplace(strategy: Any, is_alone: bool) -> None:
     strategy._start_method = "popen"
     if is_alone and hasattr(strategy, "_tensor_parallel_size"):
         strategy._data_parallel_size = strategy._tensor_parallel_size = 1
+        strategy._sizes = 1, 1
 
 
 def ddp_options(strategy: Any) -> dict[str, Any] | None:

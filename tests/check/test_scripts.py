@@ -1,0 +1,68 @@
+"""`check` from real scripts."""
+
+import sys
+import time
+
+import pytest
+
+from tests.commands import Job, run_command
+
+pytestmark = pytest.mark.slow
+
+SCRIPT = """
+import pathlib, time
+import pytorch_lightning as pl
+import torch
+import lightning_distplug.pytorch_lightning as dp
+
+class Line(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.save_hyperparameters()
+        self.layer, self.steps = torch.nn.Linear(2, 1), 0
+
+    def training_step(self, batch):
+        self.steps += 1
+        {fault}
+        return self.layer(batch).square().mean()
+
+    def validation_step(self, batch):
+        self.log("largest", batch.max())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+model = Line()
+loader = torch.utils.data.DataLoader(torch.randn(40, 2), 4, collate_fn=lambda rows: torch.stack(rows))
+weight, random, attributes = model.layer.weight.clone(), torch.get_rng_state(), set(vars(model))
+report = dp.check(model, loader, loader, devices="2xcpu")
+assert torch.equal(model.layer.weight, weight) and torch.equal(torch.get_rng_state(), random)
+assert model.steps == 0 and set(vars(model)) == attributes and not torch.distributed.is_initialized()
+print([(row.name, row.result) for row in report.rows])
+"""
+
+
+@pytest.fixture
+def scratch(tmp_path):
+    (tmp_path / "scratch").mkdir()
+    return {"TMPDIR": str(tmp_path / "scratch"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+
+
+def test_a_script_with_no_main_guard_in_the_other_namespace_keeps_its_module(tmp_path, scratch):
+    (tmp_path / "script.py").write_text(SCRIPT.format(fault=""))
+    output = run_command([sys.executable, "script.py"], tmp_path, env=scratch)
+    assert "[('validate: largest', 'DIFFERS'), ('gradients', 'same'), ('weights', 'same')]" in output
+    assert "Running on one device again" in output
+    assert sorted(each.name for each in tmp_path.rglob("*")) == ["scratch", "script.py"]
+
+
+def test_a_killed_caller_leaves_no_process_and_no_folder(tmp_path, scratch):
+    (tmp_path / "script.py").write_text(SCRIPT.format(fault="pathlib.Path('stuck').touch(); time.sleep(600)"))
+    with Job([sys.executable, "script.py"], tmp_path, scratch) as job:
+        end = time.monotonic() + 180
+        while not (tmp_path / "stuck").exists():
+            assert time.monotonic() < end and job.process.poll() is None, job.output
+            time.sleep(0.1)
+        job.process.kill()
+        job.wait(30)
+    assert not list((tmp_path / "scratch").iterdir())
