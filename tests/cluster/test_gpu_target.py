@@ -44,7 +44,7 @@ def test_the_training_benchmark_runs_two_ranks_on_one_device(hardware):
 REPORT = """<testsuites><testsuite>
 <testcase classname="tests.a" name="passes"/><testcase classname="tests.a" name="skips"><skipped/></testcase>{}
 </testsuite></testsuites>"""
-FAILED = """<testcase classname="tests.b" name="fails"><failure message="tests.ranks.RankFailure: rank 1 ended with code 1
+FAILED = """<testcase classname="tests.b" name="fails"><failure message="RankFailure: rank 1 ended
 Traceback (most recent call last):&#10;RuntimeError: NCCL said no&#10;a warning at exit"/></testcase>"""
 
 

@@ -23,9 +23,11 @@ from torch.utils.data import DataLoader, DistributedSampler
 import lightning_distplug as dp
 from benchmarks.measure import peak_bytes
 from lightning_distplug.compat.patches import patched
+from tests.commands import ROOT
 from tests.outputs.support import Counting, Steps, embed, embedded, numbers, on_disk, run, trainer_with, write
 from tests.ranks import QUIET, run_ranks
 from tests.same import assert_same
+from tests.test_docs import blocks
 
 
 def test_each_sample_once_in_dataset_order(hardware):
@@ -76,6 +78,30 @@ def test_other_programs_read_the_folder_as_it_is(tmp_path):
     assert dict(zip([each[0] for each in query.description], map(list, zip(*query.fetchall())))) == expected  # noqa: B905
     loaded = datasets.load_dataset(str(folder), split="train", cache_dir=str(tmp_path / "cache"))
     assert loaded.sort("index").to_dict() == expected
+
+
+def test_the_manuals_calls_keep_the_columns_of_every_loader_and_stage():
+    import duckdb
+
+    class Differing(Steps):
+        def validation_step(self, ids, batch_idx, dataloader_idx):
+            return {"name": list(map(str, ids.tolist()))} if dataloader_idx else {"score": ids}
+
+    trainer, model = trainer_with([dp.WriteOutputs("squares", "validate, test")]), Differing(None)
+    model.function = lambda ids: {"score": ids + 0.5, "vector": ids[:, None]}
+    trainer.validate(model, [numbers(1), numbers(1)], verbose=False)
+    trainer.test(model, numbers(1), verbose=False)
+    expected = {"score": [0.5, 0, None], "name": [None, None, "0"], "vector": [[0], None, None]}
+
+    page, names = ROOT / "docs" / "outputs.md", {"pq": pq}
+    exec(next(each for each in blocks(page, "python") if "hive" in each), names)
+    assert names["table"].select([*expected, "stage", "dataloader_idx"]).to_pydict() == {
+        **expected,
+        "stage": ["test", "validate", "validate"],
+        "dataloader_idx": [None, 0, 1],
+    }
+    found = duckdb.sql(blocks(page, "sql")[0]).order("filename")
+    assert found.select(*expected).fetchall() == list(zip(*expected.values(), strict=True))
 
 
 def test_loaders_without_global_numbers_come_as_they_are_gathered():

@@ -31,6 +31,7 @@ MANIFEST, LATEST = ".outputs.json", ".latest.json"
 
 _FOOTER_KEY = "lightning_distplug"
 _DRAFT, _CLAIMS = ".draft-", ".claims"
+_OBJECT_STORES = {"s3", "gs", "abfs", "oss"}
 _PART = re.compile(r"(?:dataloader_idx=(\d+)/)?part--?\d+-\d+-\d+-\d+\.parquet")
 
 
@@ -150,7 +151,10 @@ class Folder:
             self._fs.mv(self._at(draft.name), self._at(name))
 
     def _make_folder(self, path: str) -> None:
-        # An object store needs none, and would try to create the bucket. Elsewhere, the write that follows fails.
+        protocols = [self._fs.protocol] if isinstance(self._fs.protocol, str) else self._fs.protocol
+        if not _OBJECT_STORES.isdisjoint(protocols):  # these need none, and would try to create the bucket
+            return
+        # So may another. If it does need the folder, the write that follows fails.
         with contextlib.suppress(*() if isinstance(self._fs, LocalFileSystem) else (PermissionError,)):
             self._fs.makedirs(path, exist_ok=True)
 
