@@ -6,6 +6,7 @@ import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 import torchmetrics as tm
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
@@ -53,13 +54,13 @@ def digits(count: int, batch_size: int) -> DataLoader:
     return DataLoader(TensorDataset(torch.tensor(data.data).float()[rows], torch.tensor(data.target)[rows]), batch_size)
 
 
-def scores(device: torch.device | None, machine: Machine, strategy: str) -> dict[str, float]:
-    where = {"accelerator": machine.accelerator, "devices": 1} if device is None else machine.trainer_args()
-    return pl.Trainer(strategy=strategy, **where, **QUIET).validate(Classifier(), digits(101, 8), verbose=False)[0]
+def scores(device: torch.device, machine: Machine, strategy: str | None) -> dict[str, float]:
+    trainer = pl.Trainer(strategy=strategy or SingleDeviceStrategy(device), **machine.trainer_args(), **QUIET)
+    return trainer.validate(Classifier(), digits(101, 8), verbose=False)[0]
 
 
 def errors(machine: Machine, quick: bool) -> str:
-    (oracle,) = machine.run(1, lambda _: scores(None, machine, "auto"))
+    (oracle,) = machine.run(1, scores, machine, None)
     rows = []
     for ranks in machine.rank_counts([2] if quick else [2, 3, 4, 8]):
         results = [machine.run(ranks, scores, machine, strategy) for strategy in STRATEGIES]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import lightning.pytorch as pl
 
-from lightning_distplug.collectives.group import ALONE, Group, rank
+from lightning_distplug.collectives.group import ALONE, Group, rank, world_size
 
 
 class Groups(NamedTuple):
@@ -19,6 +19,11 @@ class Groups(NamedTuple):
     def place(self) -> Hashable:
         """A mark that peers share, or `None` if there are none."""
         return None if self.peers is ALONE else ("place", rank(self.data))
+
+    @property
+    def first_peers(self) -> range:
+        """The ranks that count, which are one for each share of the samples."""
+        return range(0, world_size(self.control), world_size(self.peers))
 
 
 class Component:

@@ -136,7 +136,7 @@ class WriteOutputs(pl.Callback):
             Source(reader, peers.first, ranks, limit, peers.exist)
             for reader, peers, limit in zip(readers, self._peers, limits, strict=True)
         ]
-        is_sharded = any(map(is_dtensor, pl_module.parameters()))
+        is_sharded = any(map(is_dtensor, (*pl_module.parameters(), *pl_module.buffers())))
         weights = weights_digest(pl_module) if is_sharded or rank == 0 else None
         total = run.start(sources, self.rows_per_file, None if rank else weights)
         self._index_keepers = [seen_index_keeper(trainer, reader.loader) for reader in readers]

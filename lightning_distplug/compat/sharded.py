@@ -8,12 +8,14 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
+import torch.distributed as dist
 from lightning.fabric.utilities.data import _auto_add_worker_init_fn
 from lightning.fabric.utilities.load import _METADATA_FILENAME
 from torch import Tensor, nn
 
-from lightning_distplug.collectives.group import ALONE, Group
+from lightning_distplug.collectives.group import ALONE, Group, membership
 from lightning_distplug.collectives.participants import unannounced
+from lightning_distplug.collectives.payload.subclasses import is_pending
 from lightning_distplug.compat.namespaces import is_lightning
 from lightning_distplug.compat.patches import Patch
 from lightning_distplug.compat.process_groups import collective_count
@@ -39,12 +41,6 @@ def is_dtensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
-def is_pending(value: object) -> bool:
-    """Return whether `value` is the result of a collective that may still be under way."""
-    module = sys.modules.get("torch.distributed._functional_collectives")
-    return isinstance(value, getattr(module, "AsyncCollectiveTensor", ()))
-
-
 def local(tensor: Any) -> Tensor:
     return tensor._local_tensor if is_dtensor(tensor) else tensor
 
@@ -52,7 +48,7 @@ def local(tensor: Any) -> Tensor:
 def whole(tensor: Any) -> Any:
     """Return a plain tensor. For a `DTensor`, all ranks of its mesh must call this."""
     tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
-    return tensor.wait() if is_pending(tensor) else tensor
+    return tensor.clone() if is_pending(tensor) else tensor
 
 
 def laid_out_like(full: Tensor, like: Any) -> Tensor:
@@ -122,6 +118,10 @@ def unreduced_gradients(units: Iterable[Unit]) -> Iterator[Tensor]:
         yield from (each for each in held if each is not None)
 
 
+def holds_gradients_back(module: nn.Module) -> bool:
+    return next(unreduced_gradients(units_in(vars(module).get(REST, module))), None) is not None
+
+
 def gradients_of(module: nn.Module) -> Iterator[Tensor]:
     """Yield this rank's part of each. While a unit is whole, the module does not list its sharded parameters."""
     units = units_in(vars(module).get(REST, module))
@@ -129,6 +129,18 @@ def gradients_of(module: nn.Module) -> Iterator[Tensor]:
     parameters = parameters_of(units) | (set(module.parameters()) - gathered)
     yield from (local(each.grad) for each in parameters if each.grad is not None)
     yield from map(local, unreduced_gradients(units))
+
+
+def names_in_graphs(module: nn.Module) -> dict[Tensor, str | None]:
+    """Name the tensors that stand for the parameters in a forward pass. `None` is for one that any rank may miss."""
+    units, ignored = units_in(vars(module).get(REST, module)), ignored_by_ddp(module)
+    names: dict[Tensor, Any] = {each: None if name in ignored else name for name, each in module.named_parameters()}
+    paths = {owner: path for path, owner in module.named_modules()}
+    for unit in units:
+        for each in (each for each in unit.fsdp_params if hasattr(each, "_unsharded_param")):
+            name = f"{paths.get(each._module_info.module)}.{each._module_info.param_name}".lstrip(".")
+            names[each._unsharded_param] = None if getattr(unit, "reduce_scatter_unused_params", False) else name
+    return names
 
 
 def reshard(units: Iterable[Unit]) -> None:
@@ -157,7 +169,11 @@ def own_collective_count(peers: Group) -> int:
     """Return `collective_count`, less FSDP's gathers and the calls among tensor-parallel peers."""
     if peers is None:
         return 0
-    return collective_count() - _gather_calls - (0 if peers is ALONE else collective_count([peers]))  # type: ignore[list-item]
+    if peers is ALONE:
+        return collective_count() - _gather_calls
+    # Each run makes a mesh of its own, and the tensors may be on an earlier one.
+    groups = [each for each in dist.distributed_c10d._world.pg_map if membership(each).ranks != membership(peers).ranks]
+    return collective_count(groups) - _gather_calls
 
 
 def reporting_gathers() -> AbstractContextManager[None]:

@@ -18,6 +18,7 @@ class Cut(NamedTuple):
     ranks: int  # the first so many have a part of it, and the others stand in
     places: Sequence[int]  # of this rank's pieces among all
     sizes: Sequence[int]  # of these
+    idle: int = 0  # stand-in pieces that follow them
 
 
 class Pieces:
@@ -33,12 +34,14 @@ class Cutter(NamedTuple):
         micro_batch_size: The most samples in a piece. With `None`, each rank gets one piece.
         joins: Whether a rank's pieces are loaded as one batch.
         least: The fewest samples in a piece, where the rank count decides their size.
+        equal_turns: Whether all ranks must run as many pieces, as those of a sharded model must.
     """
 
     ranks: int
     micro_batch_size: int | None = None
     joins: bool = False
     least: int = 1
+    equal_turns: bool = False
 
     def __call__(
         self, counts: Sequence[int], lengths: np.ndarray | None = None
@@ -60,12 +63,12 @@ class Cutter(NamedTuple):
             runs = [even_runs(np.argsort(-lengths, kind="stable").tolist(), pieces)]
             longest = lengths[[run[0] for run in runs[0]]].tolist()
             shares = by_cost([len(run) * length for run, length in zip(runs[0], longest, strict=True)], takers)
-        result = []
+        result, turns = [], max(map(len, shares)) if self.equal_turns else 0
         for places in shares:
             loads = [[each[place] for place in places] for each in runs]
-            cut = Cut(counts[0], takers, places, [len(run) for run in loads[0]])
+            cut = Cut(counts[0], takers, places, [len(run) for run in loads[0]], max(0, turns - len(places)))
             result.append((cut, [[range(each[0][0], each[-1][-1] + 1)] for each in loads] if self.joins else loads))
         # A stand-in takes the batch's first samples: a gather's offset of 0 then finds its rows.
         few = [range(min(len(each[0]), 2)) for each in runs]
-        stand_in: Any = Cut(counts[0], takers, [0], [len(few[0])]), [[each] for each in few]
+        stand_in: Any = Cut(counts[0], takers, [0], [len(few[0])], max(0, turns - 1)), [[each] for each in few]
         return result + [stand_in] * (self.ranks - takers)

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from lightning_distplug.adapters.datasets import is_table, stored_rows
+from lightning_distplug.compat.sharded import whole
 
 _ENTRIES = 16
 _ELEMENTS = 256
@@ -29,9 +30,9 @@ def dataset_digest(dataset: Any) -> str | None:
 
 
 def weights_digest(module: nn.Module) -> str | None:
-    """Digest some elements of each parameter and buffer. `state_dict` may be a collective."""
+    """Digest some elements of each parameter and buffer. If any is sharded, all ranks must call this."""
     tensors = [each.data for each in itertools.chain(module.parameters(), module.buffers()) if not is_lazy(each)]
-    plain = (each for each in tensors if type(each) is Tensor and not each.is_quantized)
+    plain = (each for each in map(whole, tensors) if type(each) is Tensor and not each.is_quantized)
     return digest("".join(filter(None, map(digest, plain))))
 
 

@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_distplug.collectives.payload.subclasses import is_pending
 from lightning_distplug.collectives.payload.tree import Tree
-from lightning_distplug.compat.sharded import is_dtensor, is_pending, whole
+from lightning_distplug.compat.sharded import is_dtensor, whole
 
 
 def tensors_of(data: Any) -> Tree:

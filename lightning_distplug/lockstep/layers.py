@@ -1,8 +1,8 @@
 """An evaluation step on a sharded model, which gathers each layer from all ranks.
 
-The ranks meet before each step, and then run the layers without a word. They meet again only where a step comes back
-to a layer, as `generate` does for each token. If some rank has gone another way by then, they meet at each layer for
-the rest of the step, and lend their shards to the ranks that need them.
+The ranks meet at a step's first layer, and then run the others without a word. They meet again only where the step
+comes back to a layer, as `generate` does for each token. If some rank has returned or gone another way by then, they
+meet at each layer for the rest of the step, and lend their shards to the ranks that need them.
 """
 
 from collections.abc import Mapping
@@ -27,13 +27,13 @@ class Layers:
             reshard(live_units())  # they may have kept different units whole
         self._before: dict[Unit, Unit | None] = {}  # what led to each unit's first use
         self._last: Unit | None = None
-        self._last_was_new, self._are_apart = True, False
+        self._last_was_new, self._are_apart = False, False
 
     def before_gather(self, unit: Unit) -> None:
         points, is_new = self._points, unit not in self._before
         if not points.among_steps:
             return
-        is_foreseen = self._last_was_new if is_new else self._before[unit] is self._last
+        is_foreseen = self._last_was_new if is_new else self._before[unit] is self._last is not None
         self._before.setdefault(unit, self._last if is_foreseen else None)
         self._last, self._last_was_new = unit, is_new
         if is_foreseen and not self._are_apart:

@@ -11,6 +11,7 @@ from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.group import Group, name_ranks
 from lightning_distplug.data.fingerprint import fingerprint_of
 from lightning_distplug.data.random_state import RandomState
+from lightning_distplug.data.whole_tensors import tensors_of
 
 _CALL = "tensor parallelism"
 
@@ -32,7 +33,9 @@ class Peers:
         """The batches 1, 10, 100 and so on of each stage are compared, at the step that follows."""
         if self.exist:
             self._batches[stage] += 1
-            self._noted = [fingerprint_of([batch])] if str(self._batches[stage]).rstrip("0") == "1" else []
+            self._noted = []
+            if str(self._batches[stage]).rstrip("0") == "1":
+                self._noted = [fingerprint_of(filter(torch.is_tensor, tensors_of(batch).leaves.values()))]
 
     def require_same_batch(self) -> None:
         noted, self._noted = self._noted, []

@@ -50,7 +50,9 @@ class Checkpoints(Component):
         path = strategy.broadcast(path)
         self._folder = Path(path) if Path(path, REST_OF_CHECKPOINT).is_file() else None
         if self._folder is not None:
-            return torch.load(self._folder / REST_OF_CHECKPOINT, map_location="cpu", weights_only=weights_only)
+            rest = torch.load(self._folder / REST_OF_CHECKPOINT, map_location="cpu", weights_only=weights_only)
+            # Lightning asks for this key. The states are read once there are optimizers.
+            return {**rest, "optimizer_states": []} if "lr_schedulers" in rest else rest
         if Path(path).is_file():  # mapped, so that a host's ranks share one copy
             return torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
         return strategy.checkpoint_io.load_checkpoint(path)
@@ -94,7 +96,7 @@ class Checkpoints(Component):
         named = {_as_written(name): each for name, each in self.trainer.lightning_module.named_parameters()}
         stored = _nested(self._read(f"optimizer_{index}", lambda path: named.get(path[1])))
         if "param_groups" not in stored:
-            raise KeyError(f"{self._folder} has no state of optimizer {index}. Was it saved with `save_weights_only`?")
+            raise KeyError(f"{self._folder} has no state of optimizer {index}. Resume with those that wrote it.")
         return {"state": stored.get("state", {}), "param_groups": stored["param_groups"]}
 
     def _read(self, top: str, like: Callable[[tuple[Any, ...]], Any]) -> dict[tuple[Any, ...], Any]:
@@ -131,9 +133,11 @@ class Checkpoints(Component):
             return {}
         return proceed(optimizer) if saves_shards(self.trainer.strategy) else self._on_rank_zero(optimizer.state_dict())
 
-    def save_checkpoint(self, proceed: Proceed, *args: Any, **kwargs: Any) -> None:
+    def save_checkpoint(self, proceed: Proceed, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if not self.trainer.is_global_zero and "state_dict" in checkpoint:  # or any rank's buffers might be stored
+            checkpoint["state_dict"] = {key: each for key, each in checkpoint["state_dict"].items() if is_dtensor(each)}
         if not self._is_given_up:
-            proceed(*args, **kwargs)
+            proceed(checkpoint, *args, **kwargs)
 
     def _on_rank_zero(self, state: Any) -> Any:
         """The other ranks keep the keys, for the hooks that edit a checkpoint."""

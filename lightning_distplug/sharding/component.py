@@ -21,6 +21,7 @@ from lightning_distplug.compat.sharded import (
     reshard,
     seed_workers_by,
     units_in,
+    watching_gathers,
     without_inference_mode,
 )
 from lightning_distplug.component import Component, Groups
@@ -76,6 +77,7 @@ class Sharding(Component):
                 stack.enter_context(SHARDED.set(module, "configure_model", lambda: None))
             proceed(trainer)
         if self._rest is not None:
+            self._rest.to(trainer.strategy.root_device)  # FSDP then takes note of what Lightning has converted
             self._rest(lambda: None)  # the first unit to run becomes FSDP's root
         reshard(self._units)
         self._peers.align_random_state()
@@ -133,10 +135,16 @@ class Sharding(Component):
         step = partial(proceed, *args, **kwargs)
         return step() if self._rest is None else self._rest(step)
 
-    validation_step = test_step = _step
+    def validation_step(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
+        if self._rest is not None:
+            with watching_gathers(None):  # every rank does this, so it does not show that the step calls the model
+                self._rest(lambda: None)
+        return self._step(proceed, *args, **kwargs)
+
+    test_step = validation_step
 
     def predict_step(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
-        return made_whole(self._step(proceed, *args, **kwargs))
+        return made_whole(self.validation_step(proceed, *args, **kwargs))
 
     def training_step(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
         module, step = self.trainer.lightning_module, self.trainer.global_step
@@ -184,6 +192,11 @@ class Sharding(Component):
             yield
         if self._rest is not None:
             self._rest.reshard()  # type: ignore[operator]
+
+    def teardown(self, proceed: Proceed) -> None:
+        if not self.trainer.interrupted:
+            reshard(self._units)
+        proceed()
 
     def lightning_module_state_dict(self, proceed: Proceed) -> Any:
         reshard(self._units)

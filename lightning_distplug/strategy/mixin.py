@@ -121,7 +121,9 @@ class DistPlugMixin(_Strategy):
             components.append(StallReport(trainer, groups, self.stall_after))
         if trainer.state.fn == "fit" and self.uneven_train:
             micro = self.micro_batch_size, self.micro_batch_modules
-            training = TrainingOptions(self.exact_train, self.exact_resume, self.shard_streams, *micro)
+            training = TrainingOptions(
+                self.exact_train, self.exact_resume, self.shard_streams, *micro, groups.is_sharded
+            )
             components.append(Training(trainer, groups, signals, training, self._common_parameters))
         if self.exact_eval:
             options = Options(self.eval_batches, self.exact_predict, bool(self.shard_streams))

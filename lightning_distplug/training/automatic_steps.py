@@ -5,7 +5,7 @@ are scaled up afterwards. Only a rank whose step was unusual waits for the round
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -39,8 +39,8 @@ class _Outcome(NamedTuple):
 class AutomaticSteps(Steps):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._accumulation = Accumulation()
-        self.items = Items(self._trainer.strategy.root_device, self._data)
+        self._accumulation = Accumulation(self._gradients)
+        self.items = Items(self._trainer.strategy.root_device, self._data, self._gradients)
         self._share = self._present = 1.0
         self._fewest_calls = math.inf  # in a step that returned a loss
         self._good_batch: Any = None
@@ -66,18 +66,8 @@ class AutomaticSteps(Steps):
         self.after_backward()
         if self.piece.is_first:
             self._start_step()
-        output, batch = self._attempt(step, batch)
-        loss = output.get("loss") if isinstance(output, Mapping) else output
-        if self._channel.peers and isinstance(loss, Tensor) and is_constant(loss, trainer.optimizers):
-            extras = output if isinstance(output, Mapping) else {}
-            self.skipped_output, output = {**extras, "loss": loss.detach() / trainer.accumulate_grad_batches}, None
-        self.skipped = output is None
-        if output is not None:
-            self._fewest_calls = min(self._fewest_calls, self._calls.count)
-            self._good_batch = batch if self._calls.count else None
-        elif self._channel.peers:
-            output = self._catch_up(step)
-        self._count(output if self.is_real and not self.skipped else None)
+        output, batch = self._attempt_for_all(step, batch)
+        self._count(output if self.is_real and self.piece.samples and not self.skipped else None)
         if self.piece.is_last:
             output = self._agree(step, batch, output)
             self.skipped &= not self._weight
@@ -87,6 +77,30 @@ class AutomaticSteps(Steps):
         if output is None:
             return blank_loss(trainer.lightning_module, trainer.strategy.root_device, with_zeros=self._is_static)
         return output
+
+    def _gradients(self) -> Iterator[Tensor]:
+        return (each.grad for each in self._trainer.lightning_module.parameters() if each.grad is not None)
+
+    def _attempt_for_all(self, step: Step, batch: Any) -> tuple[Any, Any]:
+        """Run the step, and set `skipped`. After a skip, the output may be a stand-in's."""
+        output, batch = self._attempt(step, batch)
+        output = self._unless_constant(output)
+        self.skipped = output is None
+        if output is not None:
+            self._fewest_calls = min(self._fewest_calls, self._calls.count)
+            self._good_batch = batch if self._calls.count else None
+        elif self._channel.peers:
+            output = self._catch_up(step)
+        return output, batch
+
+    def _unless_constant(self, output: Any) -> Any:
+        """A loss that depends on no parameter is a skip, but the hooks still get it."""
+        trainer, loss = self._trainer, output.get("loss") if isinstance(output, Mapping) else output
+        if not (self._channel.peers and isinstance(loss, Tensor) and is_constant(loss, trainer.optimizers)):
+            return output
+        extras = output if isinstance(output, Mapping) else {}
+        self.skipped_output = {**extras, "loss": loss.detach() / trainer.accumulate_grad_batches}
+        return None
 
     def _start_step(self) -> None:
         index = self._trainer.fit_loop.batch_idx
@@ -117,7 +131,6 @@ class AutomaticSteps(Steps):
 
     def _agree(self, step: Step, batch: Any, output: Any) -> Any:
         """Start the step's round, and return what this rank's backward pass is to start from."""
-        trainer: Any = self._trainer
         items = math.inf if isinstance(self._step_items, Tensor) else self._step_items
         made_calls = self._calls.count > 0
         waits = not self._weight or made_calls or items is not None or self._counts_items
@@ -131,12 +144,15 @@ class AutomaticSteps(Steps):
             own = 0.0 if self._step_items is None else self._step_items
             self._all_items = self.items.sum_on_device(own) if math.isinf(total) else total
         if not self._present:
-            # The gradients that earlier steps have accumulated still have to be averaged.
-            self.nothing_to_learn = self._accumulation.is_empty or is_accumulating(trainer) or self._is_static
-            if self.nothing_to_learn:
-                trainer.strategy.model.require_backward_grad_sync = False
+            self.nothing_to_learn = self._leave_out_backward()
             return None
         return self._with_graph_on_all_ranks(step, batch, output) if known and _may_miss_calls(known) else output
+
+    def _leave_out_backward(self) -> bool:
+        """Return false if the gradients that earlier steps have accumulated still have to be averaged."""
+        if is_needless := self._accumulation.is_empty or is_accumulating(self._trainer) or self._is_static:
+            self._trainer.strategy.model.require_backward_grad_sync = False  # type: ignore[union-attr,assignment]
+        return is_needless
 
     @property
     def _is_static(self) -> bool:
@@ -166,10 +182,10 @@ class AutomaticSteps(Steps):
             self._present = float(self._present > 0)  # the items' total makes up for what is missing
 
     def before_backward(self, loss: Tensor) -> Tensor:
-        module, own = self._trainer.lightning_module, self._own_items
-        factor: Count = self._accumulation.rescale(module, self._present) * self._share
+        own = self._own_items
+        factor: Count = self._accumulation.rescale(self._present) * self._share
         if self._all_items is not None:
-            factor, self._all_items = self.items.last_weight(module, 0.0 if own is None else own, self._all_items), None
+            factor, self._all_items = self.items.last_weight(0.0 if own is None else own, self._all_items), None
         elif own is not None:
             factor = self.items.early_weight(own)
         else:
@@ -189,7 +205,7 @@ class AutomaticSteps(Steps):
         outcomes, expected = self._outcomes(), self._present
         self._weigh(outcomes)
         if self._present != expected:
-            self._accumulation.rescale(self._trainer.lightning_module, self._present)
+            self._accumulation.rescale(self._present)
         self._decisions.finish()
         # A stand-in for a step with collectives needs a batch of that very step, which only asking first can get it.
         forecasts: Any = [each.forecast for each in outcomes]

@@ -7,7 +7,7 @@ from typing import Any
 import lightning.pytorch as pl
 from torch import Tensor
 
-from lightning_distplug.compat.metrics import exact_metrics
+from lightning_distplug.compat.metrics import exact_metrics, fingerprinted_metrics
 from lightning_distplug.compat.monitor_hooks import common_monitors
 from lightning_distplug.compat.resuming import stamp_of
 from lightning_distplug.compat.training_loops import (
@@ -49,6 +49,7 @@ class Training(Component):
         enter(observing_fit(trainer, self._lockstep))
         if trainer.world_size > 1:
             enter(exact_metrics())
+            enter(fingerprinted_metrics(lambda metric: self.groups.place))
             enter(common_monitors(trainer, self._lockstep.values.monitored))
 
     def _note_end(self) -> None:
@@ -67,7 +68,11 @@ class Training(Component):
         return batch
 
     def training_step(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
-        return step_through_ddp(self.trainer.strategy, self._lockstep.run_step, *args, **kwargs)
+        trainer, run_step = self.trainer, self._lockstep.run_step
+        if not self.groups.is_sharded:
+            return step_through_ddp(trainer.strategy, run_step, *args, **kwargs)
+        with trainer.precision_plugin.train_step_context():
+            return run_step(trainer.lightning_module.training_step, *args, **kwargs)
 
     def backward(self, proceed: Proceed, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         lockstep, steps = self._lockstep, self._lockstep.steps
@@ -77,7 +82,8 @@ class Training(Component):
             result = proceed(steps.before_backward(loss), *args, **kwargs)
         if not (steps.piece.is_last and self.trainer.lightning_module.automatic_optimization):
             return result
-        require_all_gradients(self.trainer.strategy.model, loss, self.trainer.global_rank)
+        if not self.groups.is_sharded:
+            require_all_gradients(self.trainer.strategy.model, loss, self.trainer.global_rank)
         steps.after_backward()
         if lockstep.micro is not None:
             lockstep.micro.after_backward()

@@ -10,6 +10,7 @@ import lightning.pytorch as pl
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.compat.results import LocalResults, publish
 from lightning_distplug.compat.training_loops import logger_step, validation_time_is_up
+from lightning_distplug.component import Groups
 from lightning_distplug.lockstep.rounds import Round
 from lightning_distplug.lockstep.signals import TERMINATE, Signals
 from lightning_distplug.metrics.step_values import StepValues
@@ -28,13 +29,13 @@ class Decisions:
     def __init__(
         self,
         trainer: pl.Trainer,
-        channel: Channel,
+        groups: Groups,
         signals: Signals,
         results: LocalResults,
         readings: Callable[[], list[Reading]],
     ) -> None:
-        self._readings = readings
-        self._trainer, self._channel, self._signals, self._results = trainer, channel, signals, results
+        self._readings, self._channel, self._counted = readings, Channel(groups.control), groups.first_peers
+        self._trainer, self._signals, self._results = trainer, signals, results
         self.should_stop = self.validation_is_due = self.merged_values = self.had_late_values = False
         self.signals = 0
         self.logged_weight: int | None = None
@@ -75,7 +76,8 @@ class Decisions:
         if any(late):
             self._merge_late({rank: each for rank, each in enumerate(late) if each})
         self.merged_values = any(logged)
-        self._results.other_ranks_step_values.update(step_values.merge(self._channel, dict(enumerate(logged))))
+        counted = {rank: logged[rank] for rank in self._counted}
+        self._results.other_ranks_step_values.update(step_values.merge(self._channel, counted))
         return list(values)
 
     def defer_values(self) -> None:
@@ -87,7 +89,8 @@ class Decisions:
     def _merge_late(self, late: dict[int, Any]) -> None:
         own, self._late, self.had_late_values = self._late[0] if self._late else None, None, True
         own = own or StepValues({}, self._results, self._trainer.strategy.root_device)
-        merged = own.merge(self._channel, {rank: announced for rank, (announced, _) in late.items()}, in_place=False)
+        counted = {rank: announced for rank, (announced, _) in late.items() if rank in self._counted}
+        merged = own.merge(self._channel, counted, in_place=False)
         publish(self._trainer, merged, next(iter(late.values()))[1])
 
     def _take_values(self) -> StepValues:

@@ -176,7 +176,8 @@ class GlobalBatchFeed:
         ranks, layers = self._data.size, batch_norms(self._trainer.lightning_module).values()
         needs_two = any(not isinstance(each, torch.nn.SyncBatchNorm) and each.training for each in layers)
         least = 2 if needs_two or (batch_size or 0) >= 2 * ranks else 1
-        return Cutter(ranks, self._options.micro_batch_size, bool(self._options.micro_batch_modules), least)
+        options = self._options
+        return Cutter(ranks, options.micro_batch_size, bool(options.micro_batch_modules), least, options.is_sharded)
 
     def start_epoch(self) -> None:
         """Deal from the step that Lightning's counters name."""

@@ -66,11 +66,15 @@ def is_constant(loss: Tensor, optimizers: Sequence[Optimizer]) -> bool:
     return leaves.isdisjoint(trained)
 
 
+def parameters_reached(loss: Tensor) -> list[Tensor]:
+    return [node.variable for node in _nodes(loss) if hasattr(node, "variable")]
+
+
 def require_all_gradients(ddp: Any, loss: Tensor, rank: int) -> None:
     """Other ranks would wait for ever in an all-reduce that this one has not started."""
     if not awaits_gradients(ddp):
         return
-    reached = {getattr(node, "variable", None) for node in _nodes(loss)}
+    reached = set(parameters_reached(loss))
     shared = {name: each for name, each in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore}
     unused = [name for name, each in shared.items() if each.requires_grad and each not in reached]
     unused = [name for name in unused if shared[name].grad is None] or unused

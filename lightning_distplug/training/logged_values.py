@@ -11,15 +11,17 @@ from lightning_distplug.collectives.agreement import share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.compat.results import LocalResults
 from lightning_distplug.compat.resuming import monitored_values
+from lightning_distplug.component import Groups
 from lightning_distplug.metrics.epoch_values import EpochValues, Tally
 from lightning_distplug.metrics.reduction import reduced
 from lightning_distplug.warn_once import WarnOnce
 
 
 class LoggedValues:
-    def __init__(self, trainer: pl.Trainer, channel: Channel, results: LocalResults) -> None:
-        self._trainer, self._channel, self._results = trainer, channel, results
-        self._epoch = EpochValues(trainer, results, channel, WarnOnce())
+    def __init__(self, trainer: pl.Trainer, groups: Groups, results: LocalResults) -> None:
+        self._trainer, self._channel, self._results = trainer, Channel(groups.control), results
+        self._epoch = EpochValues(trainer, results, self._channel, WarnOnce(), lambda loader: groups.place)
+        self._counts = self._channel.me in groups.first_peers
         self._merging = self._at_epoch_end = False
         results.before_read = self._before_read
 
@@ -35,6 +37,7 @@ class LoggedValues:
         own: dict[str, Any] = {
             key: [entry.name, entry.reduction, [(entry.value, entry.weight)]]
             for key, entry in self._results.entries_from_steps().items()
+            if self._counts
         }
         for key, (name, reduction, rows) in self._epoch.earlier.items() if self._channel.me == 0 else ():
             own.setdefault(key, [name, reduction, []])[2] += rows

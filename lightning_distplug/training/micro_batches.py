@@ -1,7 +1,7 @@
 """Run a step's micro-batches so that no result depends on which rank has which."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import lightning.pytorch as pl
@@ -14,6 +14,7 @@ from lightning_distplug.compat.results import LocalResults, StepValue
 from lightning_distplug.compat.training import in_place_count, to_device
 from lightning_distplug.data.cuts import Pieces
 from lightning_distplug.data.random_state import RandomState
+from lightning_distplug.lockstep.stand_in import spare
 from lightning_distplug.metrics.reduction import weighted_mean
 from lightning_distplug.training.batch_norm import running_statistics_kept
 from lightning_distplug.training.micro_checks import MODULES_ADVICE, StateWatch
@@ -34,7 +35,7 @@ class MicroBatches:
         self._from_hooks: dict[str, StepValue] = {}
         self._watch = StateWatch(trainer.lightning_module)
         self._pieces: Pieces | None = None
-        self._seed = 0
+        self._seed, self._has_joined = 0, False
         self._given: list[tuple[int, int]] | None = None  # the first batch's tensors, as the hooks got them
 
     def start_step(self, pieces: Pieces, seed: int) -> None:
@@ -71,11 +72,17 @@ class MicroBatches:
             )
         self._given, self._logged, self._from_hooks = [], {}, results.take_step_values()
         self._later.close()
-        for turn, (place, samples) in enumerate(zip(pieces.cut.places, pieces.cut.sizes, strict=True)):
-            batch, is_last = first, turn + 1 == len(pieces.batches)
-            if turn:
+        cut, self._has_joined = pieces.cut, False
+        turns = [*zip(cut.places, cut.sizes, strict=True), *[(cut.places[-1], 0)] * cut.idle]
+        batch, repeat = first, None
+        for turn, (place, samples) in enumerate(turns):
+            is_last = turn + 1 == len(turns)
+            if turn and samples:
                 self._reseed("transfer", place)
                 batch = to_device(self._trainer, pieces.batches[turn])
+            if cut.idle:
+                repeat = spare(batch) if samples else repeat
+                batch = batch if samples else spare(repeat)
             if turn == 1:  # DDP gives all ranks rank 0's, whose first micro-batch is the step's first
                 self._later.enter_context(running_statistics_kept(self._trainer.lightning_module))
             results.start_batch(batch)
@@ -90,14 +97,16 @@ class MicroBatches:
             self._reseed("step", self._pieces.cut.places[0])
             with self.modules.watching_first_step():
                 return training_step(*args, **kwargs)
-        with self._watch.unchanged(self._trainer.global_step):
+        counted = nullcontext() if steps.piece.samples else steps.stand_ins.step()
+        with self._watch.unchanged(self._trainer.global_step), counted:
             output = training_step(*args, **kwargs)
         if steps.call_count:
             raise RuntimeError(
                 "micro_batch_size: training_step makes a collective, such as a gather or a shuffle, whose result would "
                 f"depend on how the batch is cut. {MODULES_ADVICE}"
             )
-        self._join_values(steps.piece)
+        if not self._has_joined:  # a sharded model's step may be run again
+            self._join_values(steps.piece)
         return output
 
     def _join_values(self, piece: Piece) -> None:
@@ -107,6 +116,7 @@ class MicroBatches:
             weight = piece.samples if each.batch_size is None else each.batch_size
             self._logged.setdefault(key, []).append(each._replace(batch_size=weight))
         if piece.is_last:
+            self._has_joined = True
             results.unmerged_step_values = {
                 **self._from_hooks,
                 **{key: _joined(each) for key, each in self._logged.items()},

@@ -6,9 +6,10 @@ from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch.utilities import rank_zero_warn
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_distplug.compat.namespaces import is_ours
+from lightning_distplug.compat.sharded import is_dtensor, local
 from lightning_distplug.compat.training import batch_norms, in_place_count, stored_tensors, submodules_as_written
 from lightning_distplug.data.digests import digest
 
@@ -34,21 +35,22 @@ class StateWatch:
             self._tensors, self._read_at = stored_tensors(self._module), step
         before = self._marks(by_value)
         yield
-        if (after := self._marks(by_value)) != before:
-            name = next(
-                entry[0] for entry, *marks in zip(self._tensors, before, after, strict=True) if marks[0] != marks[1]
-            )
+        for (name, _, _), first, last in zip(self._tensors, before, self._marks(by_value), strict=True):
+            if first == last or (first and last and first[0] != last[0]):  # FSDP has gathered it, or let it go
+                continue
             raise RuntimeError(
                 f"micro_batch_size: training_step changes {name!r}, and would do so once for each of a rank's "
                 f"micro-batches. {MODULES_ADVICE}"
             )
 
     def _marks(self, by_value: bool) -> list[Any]:
+        def mark(tensor: Tensor) -> tuple[Any, ...]:
+            is_shard = is_dtensor(tensor)
+            address = None if is_shard else tensor.data_ptr()
+            return is_shard, address, in_place_count(tensor), by_value and digest(local(tensor).data)
+
         tensors = (table.get(key) for _, table, key in self._tensors)
-        return [
-            None if each is None else (each.data_ptr(), in_place_count(each), by_value and digest(each.data))
-            for each in tensors
-        ]
+        return [None if each is None else mark(each) for each in tensors]
 
 
 def refuse_conflicts(trainer: pl.Trainer, named: Collection[nn.Module]) -> None:

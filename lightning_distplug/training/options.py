@@ -15,6 +15,7 @@ class Options(NamedTuple):
     shard_streams: bool | None
     micro_batch_size: int | None
     micro_batch_modules: Sequence[Selector]
+    is_sharded: bool
 
     def cuts_by_length(self, loaders: Sequence[Any]) -> bool:
         """Warn if the loaders have lengths that cannot be used."""

@@ -21,6 +21,7 @@ from lightning_distplug.compat.resuming import (
     monitored_values,
     step_is_done,
 )
+from lightning_distplug.compat.sharded import holds_gradients_back, is_dtensor, whole
 from lightning_distplug.compat.training_loops import epoch_is_over, is_accumulating
 from lightning_distplug.data.random_state import RandomState, States, without_arrays
 from lightning_distplug.training.loaders import Loaders
@@ -139,7 +140,8 @@ class Places:
         if together and self._stage == EPOCH_END:
             self.note_epoch_values()
         together |= not self._channel.peers
-        return self._state(self._current() if together else self._without_gradients(), together)
+        has_gradients = together and not holds_gradients_back(self._trainer.lightning_module)
+        return self._state(self._current() if has_gradients else self._without_gradients(), together)
 
     def _without_gradients(self) -> _Place:
         place = self._current()
@@ -238,10 +240,9 @@ class Places:
         means = {}
         for name in sorted(are_sparse):
             gradient = parameters[name].grad
-            mean = (
-                torch.zeros_like(parameters[name]) if gradient is None else gradient.to_dense()
-            ).detach() / data.size
-            if data.peers:
+            gradient = torch.zeros_like(parameters[name]) if gradient is None else gradient.detach()
+            mean = whole(gradient) if is_dtensor(gradient) else gradient.to_dense() / data.size
+            if data.peers and not is_dtensor(gradient):
                 dist.all_reduce(mean, group=data.group)
             if self._channel.me == 0:
                 means[name] = mean.cpu().to_sparse(1) if are_sparse[name] else mean.cpu()

@@ -24,6 +24,7 @@ from lightning_distplug.compat.resuming import (
     step_plateau_schedulers,
     validation_loaders,
 )
+from lightning_distplug.compat.sharded import laid_out_like
 from lightning_distplug.compat.training_loops import forget_loader_states
 from lightning_distplug.data.plan import as_stock
 from lightning_distplug.data.shard import unpadded
@@ -136,7 +137,7 @@ class Resume:
         random.set({} if own is None else own["random"])
         parameters = dict(self._trainer.lightning_module.named_parameters())
         for name, gradient in self.saved.get("gradients", {}).items():
-            parameters[name].grad = gradient.to(parameters[name].device, copy=True)
+            parameters[name].grad = laid_out_like(gradient, parameters[name])
 
     def _plan(self) -> list[tuple[Position, Rest | None]]:
         """Return where each loader goes on. All ranks come to the same verdict."""

@@ -24,6 +24,7 @@ from lightning_distplug.compat.training_loops import (
 )
 from lightning_distplug.component import Groups
 from lightning_distplug.data.random_state import States
+from lightning_distplug.lockstep.peers import Peers
 from lightning_distplug.lockstep.rounds import Round
 from lightning_distplug.lockstep.signals import Signals
 from lightning_distplug.lockstep.stand_in import StandIns
@@ -41,6 +42,7 @@ from lightning_distplug.training.options import Options
 from lightning_distplug.training.places import EPOCH_END, START_HOOKS, STEP, STEP_END, VALIDATION, Places
 from lightning_distplug.training.replicas import require_one_model
 from lightning_distplug.training.resume import Resume
+from lightning_distplug.training.sharded_steps import ShardedAutomaticSteps, ShardedManualSteps
 from lightning_distplug.training.start_hooks import stored_state_kept
 from lightning_distplug.training.steps import Steps
 
@@ -69,10 +71,12 @@ class Lockstep:
         self.loaders = Loaders(trainer, channel, data, options)
         self._fetching = Fetching(trainer, self.loaders, channel.me)
         self._random_at_none: States | None = None
-        self.decisions = Decisions(trainer, channel, signals, results, self.loaders.readings)
-        self.values = LoggedValues(trainer, channel, results)
-        arguments = trainer, channel, data, options.exact, self.decisions
-        self._automatic, self._manual = AutomaticSteps(*arguments), ManualSteps(*arguments)
+        self.decisions = Decisions(trainer, groups, signals, results, self.loaders.readings)
+        self.values = LoggedValues(trainer, groups, results)
+        self._peers = Peers(groups.peers, trainer.strategy.root_device)
+        arguments = trainer, groups, options.exact, self.decisions
+        self._automatic = (ShardedAutomaticSteps if groups.is_sharded else AutomaticSteps)(*arguments)
+        self._manual = (ShardedManualSteps if groups.is_sharded else ManualSteps)(*arguments)
         self.places = Places(trainer, channel, data, self.loaders, self.values, self._automatic.state_dict)
         self._resume_from = partial(
             Resume, trainer=trainer, channel=channel, data=data, loaders=self.loaders, places=self.places
@@ -173,6 +177,8 @@ class Lockstep:
     def run_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.micro is not None:
             training_step = partial(self.micro.around, self.steps, training_step)
+        else:
+            self._peers.align_random_state()
         output = self.steps(training_step, *args, **kwargs)
         if self._random_at_none is not None and not self.steps.call_count:
             # A resumed run may stand in on another batch, and must go on with the same draws.
@@ -232,6 +238,7 @@ class Lockstep:
         self.values.start_epoch()
         self.decisions.agree("the start of an epoch")
         self.decisions.validation_is_due = False
+        self._peers.align_random_state()
         if exact is not None and (self._channel.peers or self.micro is not None):
             if self.micro is None:
                 warn_about_layers(trainer.lightning_module, None)
@@ -262,6 +269,7 @@ class Lockstep:
     @contextmanager
     def advancing(self, fetcher: Any) -> Iterator[Any]:
         self._own_fetcher = fetcher if step_fetches_for_itself(fetcher) else None
+        self._peers.align_random_state()
         self.places.before_fetch(reads_ahead=self._own_fetcher is None and fetcher.length is None)
         try:
             with self._in_step:

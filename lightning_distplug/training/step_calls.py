@@ -1,7 +1,7 @@
 """The collectives that the user's code starts in a training step."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.gather import gather_over
 from lightning_distplug.collectives.group import Group, membership
 from lightning_distplug.collectives.participants import Kind, rows_count
-from lightning_distplug.compat.process_groups import collective_count
 from lightning_distplug.compat.raw_calls import tensors_in
 
 _ALL_REDUCE = re.compile(r"_?all_?reduce")
@@ -28,21 +27,32 @@ class StepCalls:
         present: The ranks among which a shuffle moves rows, or `None` for all. Any other keeps its own.
         rows_count: Whether `gather` returns this rank's rows.
         sizes_differ: Whether we gave the ranks parts of different sizes, which torch's `all_gather` does not take.
+        torchs: Returns a number that rises with each of the user's calls of `torch.distributed`.
+        before_call: Called ahead of each of ours.
     """
 
-    def __init__(self, present: Sequence[int] | None, rows_count: bool, sizes_differ: bool) -> None:
+    def __init__(
+        self,
+        present: Sequence[int] | None,
+        rows_count: bool,
+        sizes_differ: bool,
+        torchs: Callable[[], int],
+        before_call: Callable[[], None],
+    ) -> None:
+        self._torchs, self._before_call = torchs, before_call
         self._present, self.rows_count, self._sizes_differ = present, rows_count, sizes_differ
-        self._ours, self._torchs_before = 0, collective_count()
+        self._ours, self._torchs_before = 0, torchs()
         self._final: int | None = None
 
     @property
     def count(self) -> int:
-        return self._ours + collective_count() - self._torchs_before if self._final is None else self._final
+        return self._ours + self._torchs() - self._torchs_before if self._final is None else self._final
 
     def close(self) -> None:
         self._final = self.count
 
     def __call__(self, group: Group, kind: Kind) -> Sequence[int]:
+        self._before_call()
         self._ours += 1
         if self._present is None or kind != "shuffle":
             return membership(group).ranks

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
@@ -9,6 +10,9 @@ from torch import Tensor
 
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.participants import among
+from lightning_distplug.compat.process_groups import collective_count
+from lightning_distplug.compat.sharded import own_collective_count
+from lightning_distplug.component import Groups
 from lightning_distplug.lockstep.stand_in import StandIns, spare
 from lightning_distplug.training.batch_norm import rows_withheld
 from lightning_distplug.training.decisions import Decisions
@@ -24,7 +28,7 @@ END = "the end of training_step"
 class Piece(NamedTuple):
     """The batch that `training_step` is to run on, which may be one of a step's micro-batches."""
 
-    samples: int
+    samples: int  # 0 for a stand-in
     is_first: bool
     is_last: bool
 
@@ -46,15 +50,17 @@ class Steps:
     stand_ins: StandIns
     skipped_output: dict[str, Any]
 
-    def __init__(self, trainer: pl.Trainer, channel: Channel, data: Channel, exact: bool, decisions: Decisions) -> None:
-        self._trainer, self._channel, self._data = trainer, channel, data
+    def __init__(self, trainer: pl.Trainer, groups: Groups, exact: bool, decisions: Decisions) -> None:
+        channel = self._channel = Channel(groups.control)
+        self._trainer, self._data = trainer, Channel(groups.data)
+        self._torchs_calls = partial(own_collective_count, groups.peers) if groups.is_sharded else collective_count
         self._exact, self._decisions = exact, decisions
         self.keeps_gradients = False
         self.mean_loss: Tensor | None = None
         self._rank = channel.me
         self._withholds = False
         self.made_calls = False  # in any step so far
-        self._calls = StepCalls(None, True, False)
+        self._calls = StepCalls(None, True, False, self._torchs_calls, self._before_call)
         self._counted: Sequence[int] = ()  # the ranks whose rows count
         self.start(Shares([1] * channel.size, False), 1, None)
 
@@ -91,11 +97,14 @@ class Steps:
     def after_backward(self) -> None:
         """Also called after a step that had none."""
 
+    def _before_call(self) -> None:
+        """The step is about to make one of our collectives."""
+
     def _attempt(self, step: Step, batch: Any, is_repeat: bool = False) -> tuple[Any, Any]:
         """Return the step's output, and the batch as it was before the step."""
-        leaves_out = self._exact and len(self._counted) < self._channel.size
+        present = self._counted if self._exact and len(self._counted) < self._channel.size else None
         self._withholds = is_repeat or not (self.is_real and self._rank in self._counted)
-        self._calls = StepCalls(self._counted if leaves_out else None, not self._withholds, self.sizes_differ)
+        self._calls = StepCalls(present, not self._withholds, self.sizes_differ, self._torchs_calls, self._before_call)
         before = spare(batch)
         with among(self._calls), self._withholding():
             output = step(batch)

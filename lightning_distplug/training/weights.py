@@ -1,18 +1,19 @@
 """How much each rank's loss counts. DDP takes the plain mean over ranks, so the loss is scaled to undo that."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_distplug.collectives.agreement import CollectiveError
 from lightning_distplug.collectives.channel import Channel
 
 Count = float | Tensor  # a tensor is on a device, for which nothing waits
+Gradients = Callable[[], Iterable[Tensor]]  # returns this rank's, as they are now
 
 _NO_COUNT = "is not a count. Return one number from 0, such as `mask.sum()`."
 
@@ -41,7 +42,8 @@ def share_of_step(weights: Sequence[float], rank: int) -> float:
 class Accumulation:
     """The steps that make up one optimizer step. The gradient is their sum, scaled up for missing losses."""
 
-    def __init__(self) -> None:
+    def __init__(self, gradients: Gradients) -> None:
+        self._gradients = gradients
         self._present: dict[int, float] = {}  # by step, since LBFGS runs a step several times
         self._step = 0
         self._factor = 1.0  # that the gradients so far carry
@@ -56,7 +58,7 @@ class Accumulation:
     def is_empty(self) -> bool:
         return not any(self._present.values())
 
-    def rescale(self, module: nn.Module, present: float) -> float:
+    def rescale(self, present: float) -> float:
         """Bring the gradients so far to the factor for this step, 1 on even data, and return that.
 
         `present` is the fraction of the step's weight that has a loss. Call it again if that turns out otherwise.
@@ -66,7 +68,7 @@ class Accumulation:
         fractions = [each for each in self._present.values() if each]
         factor = len(fractions) / sum(fractions) if fractions else 1.0
         if has_gradients and factor != self._factor:
-            _scale_gradients(module, factor / self._factor)
+            _scale(self._gradients, factor / self._factor)
         self._factor = factor
         return factor
 
@@ -78,17 +80,22 @@ class Accumulation:
 
 
 class Items:
-    """The `num_items` of one optimizer step. The gradients so far are their sum over items, divided by `_divisor`."""
+    """The `num_items` of one optimizer step. The gradients so far are their sum over items, divided by `_divisor`.
 
-    def __init__(self, device: torch.device, data: Channel) -> None:
-        self._device, self._data = device, data
+    Attributes:
+        is_shared: Whether every backward pass mixes the ranks' gradients, so that all need one divisor.
+    """
+
+    def __init__(self, device: torch.device, data: Channel, gradients: Gradients) -> None:
+        self._device, self._data, self._gradients = device, data, gradients
+        self.is_shared = False
         self._total: Count = 0.0
         self._divisor: Count | None = None
         self._last_divisor: Count = 1.0
         self._is_bad: Tensor | None = None
 
     def start_window(self) -> None:
-        self._total, self._divisor = 0.0, None
+        self._total, self._divisor = 0.0, self._last_divisor if self.is_shared else None
 
     def early_weight(self, own: Count) -> Count:
         """Weigh a micro-batch before the step's total is known. The guess only keeps 16-bit gradients in range."""
@@ -105,12 +112,12 @@ class Items:
         self._is_bad = sums[1] if self._is_bad is None else self._is_bad + sums[1]
         return sums[0]
 
-    def last_weight(self, module: nn.Module, own: Count, step_total: Count) -> Count:
+    def last_weight(self, own: Count, step_total: Count) -> Count:
         """Bring the gradients so far to the new total, and weigh the step's last batch."""
         self._total = self._total + step_total
         divisor = self._last_divisor = self._total + (self._total == 0)
         if self._divisor is not None:
-            _scale_gradients(module, self._divisor / divisor)
+            _scale(self._gradients, self._divisor / divisor)
         self._divisor = divisor
         return own / divisor
 
@@ -127,7 +134,6 @@ class Items:
         self._total, self._divisor = state["total"], state["divisor"]
 
 
-def _scale_gradients(module: nn.Module, factor: Count) -> None:
-    for parameter in module.parameters():
-        if parameter.grad is not None:
-            parameter.grad.mul_(factor)
+def _scale(gradients: Gradients, factor: Count) -> None:
+    for each in gradients():
+        each.mul_(factor)

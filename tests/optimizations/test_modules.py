@@ -12,8 +12,8 @@ from torch import nn
 
 from lightning_distplug.compat.patches import patched
 from lightning_distplug.optimizations import Compile, Recompute
-from lightning_distplug.optimizations.techniques.recompute import _choose, _segments
-from lightning_distplug.submodules.selection import select
+from lightning_distplug.optimizations.techniques.recompute import _segments
+from lightning_distplug.submodules.selection import repeated_blocks, select
 from tests.optimizations.support import (
     BATCHES,
     Block,
@@ -169,7 +169,7 @@ class Encoder(nn.Module):
 )
 def test_which_modules_are_chosen(selectors, expected):
     model = Model(Encoder)
-    chosen = _choose(model) if selectors is None else select(model, selectors, "recompute")
+    chosen = repeated_blocks(model) if selectors is None else select(model, selectors, "recompute")
     assert [name for name, module in model.named_modules() if module in chosen] == expected
 
 
