@@ -9,21 +9,23 @@ from lightning_distplug.adapters.pytorch_forecasting import lists_of_batches
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.copies import without_copies
 from lightning_distplug.collectives.gather import gather_over
+from lightning_distplug.component import Groups
 from lightning_distplug.data.fingerprint import fingerprint_of
 from lightning_distplug.evaluation.assignment import Assignment
 from lightning_distplug.evaluation.regrouping import in_dataset_order
 
 
 class Predictions:
-    def __init__(self, loop: Any, channel: Channel, assignment: Assignment) -> None:
-        self._loop, self._channel, self._assignment = loop, channel, assignment
+    def __init__(self, loop: Any, groups: Groups, assignment: Assignment) -> None:
+        self._loop, self._assignment = loop, assignment
+        self._channel, self._data = Channel(groups.control), Channel(groups.data)
         self._fingerprints: Sequence[Sequence[Hashable]] = ()
         self._steps: list[tuple[int, int]] = []  # the loader and the batch's number, for each of this rank's steps
 
     def number(self, loader: int, step: int) -> int:
         part = self._assignment.parts[loader]
         if part.shard is None:  # lengths are unknown, so the ranks' batches count in turn
-            return step * self._channel.size + self._channel.me
+            return step * self._data.size + self._data.me
         return part.batches_before + step
 
     def add_step(self, loader: int, step: int) -> None:
@@ -48,13 +50,17 @@ class Predictions:
         entries.clear()
         for loader, part in enumerate(self._assignment.parts):
             shares = [[batch for batch in each if batch[0][0] == loader] for each in by_rank]
-            fingerprints = dict(enumerate(each[loader] for each in self._fingerprints))
+            fingerprints = {rank: each[loader] or self._place_of(rank) for rank, each in enumerate(self._fingerprints)}
             kept = (each for rank in without_copies(fingerprints, partial(_agree, shares)) for each in shares[rank])
             batches = sorted(kept, key=lambda each: each[0])
             outputs = [classes.unpack(each[1]) for each in batches]
             if part.lengths is not None:
                 outputs = in_dataset_order(outputs, [each[2] for each in batches], part.shard.batch_size)  # type: ignore[arg-type, union-attr]
             entries += outputs
+
+    def _place_of(self, rank: int) -> int:
+        """Tensor-parallel peers share theirs."""
+        return rank * self._data.size // self._channel.size
 
     def _sorted_samples(self, loader: int, number: int) -> Sequence[int]:
         part = self._assignment.parts[loader]

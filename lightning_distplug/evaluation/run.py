@@ -71,7 +71,7 @@ class ExactEvaluation:
         self._assignment = Assignment(loop, channel, self._data, self._checks, layout, options.shard_streams)
         self._assignment.splits_batches = not numbers_batches
         self._until_teardown.callback(self._assignment.release)
-        self._predictions = Predictions(loop, channel, self._assignment) if numbers_batches else None
+        self._predictions = Predictions(loop, groups, self._assignment) if numbers_batches else None
         self._points = SyncPoints(channel, signals)
         self._values: LoggedValues | None = None
         self._heartbeat: Heartbeat | None = None
