@@ -31,6 +31,7 @@ from lightning_distplug.data.whole_tensors import made_whole
 from lightning_distplug.lockstep.peers import Peers
 from lightning_distplug.sharding import gradients
 from lightning_distplug.sharding.automatic import Rest, marks_of_gathered, rest_of, shard_automatically
+from lightning_distplug.sharding.refusals import refuse_trainer_options
 
 Proceed = Callable[..., Any]
 
@@ -66,8 +67,7 @@ class Sharding(Component):
 
     def setup(self, proceed: Proceed, trainer: pl.Trainer) -> None:
         module, plugin = trainer.lightning_module, trainer.precision_plugin
-        if trainer.scaler is not None:
-            raise ValueError("A sharded model cannot use a loss scaler. Set precision='bf16-mixed'.")
+        refuse_trainer_options(trainer)
         self._shard(module)
         self._rest = rest_of(module)
         self._units = units_in(self._rest or module)

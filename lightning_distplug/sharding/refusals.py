@@ -1,10 +1,11 @@
-"""What DDP cannot take from a sharded run."""
+"""What DDP cannot take from a sharded run, and a sharded run from the Trainer."""
 
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from lightning_distplug.compat.namespaces import is_lightning
 from lightning_distplug.compat.sharded import REST_OF_CHECKPOINT, ignored_by_ddp, is_dtensor
 
 
@@ -23,3 +24,14 @@ def refuse_sharded_checkpoint(path: Any) -> None:
             f'{path} is a sharded checkpoint. Open it with strategy="distplug_fsdp", which runs on one device too, and '
             "whose `trainer.save_checkpoint` writes a single file."
         )
+
+
+def refuse_trainer_options(trainer: Any) -> None:
+    if trainer.scaler is not None:
+        raise ValueError("A sharded model cannot use a loss scaler. Set precision='bf16-mixed'.")
+    for each in trainer.callbacks if trainer.state.fn == "fit" else ():
+        if is_lightning(each, "WeightAveraging") or is_lightning(each, "StochasticWeightAveraging"):
+            raise ValueError(
+                f"{type(each).__name__} keeps a whole copy of the model, which cannot take sharded weights. Make the "
+                'average a submodule and update it in `on_train_batch_end`, or set strategy="distplug".'
+            )

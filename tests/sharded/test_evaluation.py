@@ -147,6 +147,26 @@ def test_every_rank_has_one_devices_result(mesh):
     assert_as_on_one_device(mesh, CASES)
 
 
+@pytest.mark.slow
+def test_transformers_generates_another_number_of_tokens_on_each_rank():
+    class Generating(pl.LightningModule):
+        def __init__(self):
+            from transformers import GPT2Config, GPT2LMHeadModel
+
+            super().__init__()
+            torch.manual_seed(0)
+            self.net = GPT2LMHeadModel(GPT2Config(vocab_size=11, n_embd=8, n_layer=2, n_head=2, initializer_range=1.0))
+
+        def predict_step(self, batch):
+            mask, tokens = torch.ones_like(batch), 1 + int(batch[0, 0]) % 5
+            return self.net.generate(batch, attention_mask=mask, max_new_tokens=tokens, pad_token_id=0)
+
+    def generated(mesh):
+        return mesh.trainer({"exact_predict": True}).predict(Generating(), loader(7, 1))
+
+    assert_as_on_one_device("2x1", (generated,))
+
+
 def test_the_host_rounds_do_not_grow_with_the_layers():
     def rounds(blocks):
         model, count, swap = LM(), [], Channel.swap

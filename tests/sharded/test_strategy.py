@@ -8,7 +8,7 @@ import pytest
 import pytorch_lightning
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import LambdaCallback, StochasticWeightAveraging
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -230,6 +230,7 @@ def test_runs_that_cannot_work_are_refused_on_every_rank():
             "torch.no_grad()": fit(Loops()),
             "get_group('data_parallel')": fit(Mesh("1x2").model(Loops), Strategy()),
             "have loaded different batches": fit(Mesh("1x2").model(), Strategy(), own),
+            "Make the average a submodule": fit(LM(), callbacks=[StochasticWeightAveraging(0.1)]),
             "seed_everything": fit(Unseeded(), Strategy()),
         }
 

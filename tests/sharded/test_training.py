@@ -3,7 +3,7 @@
 import lightning.pytorch as pl
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import BackboneFinetuning, LambdaCallback, ModelCheckpoint
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
@@ -129,6 +129,52 @@ def recomputed_blocks_and_a_scalar(mesh):
     return fitted(mesh, model, loader(7, 6), {**EXACT, "optimizations": "recompute"}, gradient_clip_val=0.3)
 
 
+def a_backbone_that_is_unfrozen(mesh):
+    class Tuned(LM):
+        def configure_optimizers(self):
+            return torch.optim.SGD([each for each in self.parameters() if each.requires_grad], 0.1)
+
+    model = mesh.model(Tuned)
+    model.backbone = model.net.blocks
+    return fitted(mesh, model, loader(6, 6), callbacks=[BackboneFinetuning(1)])
+
+
+def a_skip_ahead_of_a_raw_call(mesh):
+    class Skipping(LM):
+        def training_step(self, batch, batch_idx):
+            if batch[0, 0]:
+                torch.distributed.all_reduce(torch.ones(1))
+                return self.loss(batch[batch[:, 0] > 0])
+
+    batches = [F.pad(texts(2, seed)[:, 1:], (1, 0), value=first) for seed, first in enumerate([5, 5, 5, 0, 0, 0])]
+    steps = list(zip(batches[::2], batches[1::2], strict=True))
+    return fitted(mesh, mesh.model(Skipping), by_steps(mesh, steps), {}, max_epochs=1)
+
+
+def skipped_micro_batches_that_log(mesh):
+    class Skipping(LM):
+        def training_step(self, batch, batch_idx):
+            self.log("rows", float(len(batch)), reduce_fx="sum", on_epoch=True, sync_dist=True)
+            loss = self.loss(batch)
+            return loss if batch[0, 0] % 3 else None
+
+    ours = {**EXACT, "micro_batch_size": 2}
+    trainer = mesh.trainer(ours, max_epochs=1, **({} if mesh.name else {"strategy": dp.DistPlugStrategy(**ours)}))
+    trainer.fit(model := mesh.model(Skipping), loader(27, 10))
+    assert (trainer.callback_metrics["rows_step"], trainer.callback_metrics["rows_epoch"]) == (7, 27)
+    return weights(model)
+
+
+def the_best_checkpoint_and_a_second_fit(mesh):
+    saver = ModelCheckpoint("best", monitor="loss")
+    trainer, model = mesh.trainer(EXACT, max_epochs=1, enable_checkpointing=True, callbacks=[saver]), mesh.model()
+    trainer.fit(model, loader(7, 6), loader(3, 2))
+    scores = trainer.validate(model, loader(3, 2), ckpt_path="best", verbose=False)
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(model, loader(7, 6), loader(3, 2))
+    return scores, weights(model)
+
+
 CASES = (
     a_short_last_batch_with_clipping,
     clipping_by_value,
@@ -146,6 +192,11 @@ CASES = (
 @pytest.mark.parametrize("mesh", MESHES)
 def test_every_rank_has_one_devices_result(mesh):
     assert_as_on_one_device(mesh, CASES)
+
+
+def test_rarer_runs_under_the_automatic_sharding():
+    cases = a_backbone_that_is_unfrozen, a_skip_ahead_of_a_raw_call, skipped_micro_batches_that_log
+    assert_as_on_one_device("2x1", (*cases, the_best_checkpoint_and_a_second_fit))
 
 
 def test_peers_keep_one_random_state_in_steps_and_workers():
