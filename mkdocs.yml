@@ -6,6 +6,8 @@ nav:
   - evaluation.md
   - training.md
   - exact_training.md
+  - sharded.md
+  - check.md
   - outputs.md
   - hangs.md
   - collectives.md

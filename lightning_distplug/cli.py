@@ -131,7 +131,8 @@ class _CheckCLI(DistPlugCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         defaults = {name: each.default for name, each in inspect.signature(check).parameters.items()}
         parser.add_argument("--devices", default=defaults["devices"], help="What to compare with one device.")
-        parser.add_function_arguments(check, skip={*defaults} - {*Settings.__annotations__} | {"devices"})
+        skipped: Any = {*defaults} - {*Settings.__annotations__} | {"devices"}
+        parser.add_function_arguments(check, skip=skipped)
         for name in _OF_SUBCOMMANDS:
             parser.add_argument(f"--{name}", type=Any, help=argparse.SUPPRESS)
 
@@ -159,7 +160,12 @@ def _check(arguments: list[str]) -> None:
         settings = Settings(**{name: cli.config[name] for name in Settings.__annotations__})
     except (ValueError, TypeError) as error:
         cli.parser.error(str(error))
-    report = examine(cli.subject, settings, lambda line: settings.progress and line and print(line, file=sys.stderr))
+
+    def say(line: str) -> None:
+        if settings.progress and line:
+            print(line, file=sys.stderr)
+
+    report = examine(cli.subject, settings, say)
     print(report)
     sys.exit(0 if report.passed else 1)
 

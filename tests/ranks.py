@@ -19,9 +19,8 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-# Importing these costs seconds, so the fork server does it once for all ranks of all tests.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["lightning.pytorch", "torch._dynamo", "pytest", "hypothesis", "lightning_distplug"])
+_CONTEXT.set_forkserver_preload(["tests.preload"])
 
 QUIET = {
     "logger": False,

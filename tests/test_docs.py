@@ -31,7 +31,7 @@ def test_a_pages_python_runs(page):
     run_ranks(1, run, backend=None)
 
 
-def test_the_readmes_python_and_yaml_gather_every_row():
+def test_the_readmes_python_trains_and_its_yaml_gathers_every_row():
     def run():
         from lightning_distplug.cli import DistPlugCLI
         from lightning_distplug.demos.digits_task import DigitsMoCo
@@ -45,9 +45,9 @@ def test_the_readmes_python_and_yaml_gather_every_row():
         exec(blocks(ROOT / "README.md", "python")[0], names)
         cli = DistPlugCLI(DigitsMoCo, args=yaml.safe_load(blocks(ROOT / "README.md", "yaml")[0]), run=False)
         cli.trainer.validate(cli.model)
-        return len(names["outputs"].outputs[0]["labels"]), cli.trainer.callback_metrics["rows"].item()
+        return names["trainer"].current_epoch, cli.trainer.callback_metrics["rows"].item()
 
-    assert run_ranks(3, run) == [(517, 517)] * 3
+    assert run_ranks(3, run) == [(1, 517)] * 3
 
 
 def test_a_layer_imports_only_from_the_layers_below_it():

@@ -135,7 +135,7 @@ def _table(runs: _Comparison, verdicts: dict[Name, Verdict], stock: Outcome | No
     if stock is not None:
         columns["stock DDP"] = runs.read(stock)
     columns[str(settings.devices).strip()] = runs.read(runs.many)
-    data = []
+    data: list[str] = []
     for stage, plans in record.facts["plans"].items():
         amounts = [f"{len(each['keys'])} of {each['of']}" if each else "all" for each in plans]
         if stage == "fit":

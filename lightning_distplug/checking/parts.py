@@ -113,7 +113,8 @@ class Parts:
         return {"keys": list(map(int, keys[:count])), "size": size, "of": len(loader.dataset)}
 
     def _cut(self, stage: str, loader: DataLoader, plan: Plan) -> DataLoader:
-        keys, size, share = plan["keys"], plan["size"] if stage == "fit" else loader.batch_size, self._share()
+        keys, share = plan["keys"], self._share()
+        size: Any = plan["size"] if stage == "fit" else loader.batch_size
         lead_ranks, ranks = len(self._settings.indices), share["num_replicas"]
         if stage == "fit" and not self._is_exact and self._run.ranks == 1:  # in the order that a gather gives
             steps = [keys[start : start + size] for start in range(0, len(keys), size)]

@@ -98,7 +98,8 @@ class Probe:
         self._say(f"training step {self._step}")
         norms = batch_norms(module)
         for name, layer in module.named_modules():
-            is_dropout = _DROPOUT.search(type(layer).__name__) and getattr(layer, "p", 1) and not [*layer.children()]
+            has_rate = getattr(layer, "p", 1)
+            is_dropout = _DROPOUT.search(type(layer).__name__) and has_rate and not [*layer.children()]
             rates = [key for key, rate in vars(layer).items() if _DROPOUT.search(key) and type(rate) is float and rate]
             if layer.training and (name in norms or is_dropout or rates):
                 self.record.facts.setdefault("batch_norm" if name in norms else "dropout", name or rates[0])

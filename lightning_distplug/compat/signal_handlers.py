@@ -24,7 +24,7 @@ _HANDLERS = Patch(
 )
 _WORKERS = Patch(
     "the `worker_init_fn` of DataLoader iterators",
-    "a run",
+    "a run under torchrun",
     "torchrun signals a rank's whole process group, and a step cannot end without its workers.",
 )
 

@@ -4,6 +4,8 @@ import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import torch.distributed as dist
+
 from lightning_distplug.compat.signal_handlers import deferred_signals, raise_sigterm, requeue, sheltered_workers
 from lightning_distplug.component import Component
 
@@ -23,6 +25,7 @@ class Signals(Component):
     def start(self, run: ExitStack) -> None:
         if self.trainer.world_size > 1 or self.trainer.state.fn == "fit":
             run.enter_context(deferred_signals(self.trainer, self._on_terminate, self._on_requeue))
+        if dist.is_torchelastic_launched():
             run.enter_context(sheltered_workers())
 
     @contextmanager

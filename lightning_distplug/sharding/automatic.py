@@ -40,7 +40,7 @@ class Rest(nn.Module):
         finally:
             self._is_running = False
 
-    def serve(self, parameters: set[Tensor]) -> None:
+    def serve(self, parameters: set[nn.Parameter]) -> None:
         """Call this before it is sharded."""
         for each in self.module.modules():
             if not parameters.isdisjoint(each.parameters()):

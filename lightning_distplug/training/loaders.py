@@ -131,7 +131,10 @@ class Loaders:
             if length is None:
                 raise
             first = []  # Lightning would start it only after the start hooks, which it may need
-        mark = fingerprint_of(each.checksum if isinstance(each, Pieces) else each for each in first)
+        # A bare number, as from `range(steps)`, is no sample: such a step makes its own data on each rank.
+        has_samples = self._options.shard_streams or not any(isinstance(each, int | float | None) for each in first)
+        batches = (each.checksum if isinstance(each, Pieces) else each for each in first)
+        mark = fingerprint_of(batches) if has_samples else None
         marks = share(self._data, "the training stream", (length, mark))
         return not self._data.peers or (mark is not None and len(set(marks)) == 1)
 

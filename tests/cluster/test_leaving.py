@@ -86,6 +86,12 @@ def test_ranks_that_go_on_after_an_error_finish_their_collectives(hardware):
     assert hardware.run_unconnected(2, script) == [([], 2, False)] * 2
 
 
+def as_under_torchrun():
+    trainer = make_trainer()  # Lightning would ask for torchrun's other variables
+    os.environ["TORCHELASTIC_RUN_ID"] = "job"
+    return trainer
+
+
 @pytest.mark.parametrize("loader", ["torch.utils.data.DataLoader", "torchdata.stateful_dataloader.StatefulDataLoader"])
 def test_sigterm_for_the_process_group_stops_a_fit_between_steps(loader):
     class Signalled(Model):
@@ -102,7 +108,7 @@ def test_sigterm_for_the_process_group_stops_a_fit_between_steps(loader):
         module, _, name = loader.rpartition(".")
         data = getattr(pytest.importorskip(module), name)(ROWS, 4, num_workers=1, worker_init_fn=own_start)
         with pytest.raises(SIGTERMException):
-            (trainer := make_trainer()).fit(Signalled(), data)
+            (trainer := as_under_torchrun()).fit(Signalled(), data)
         assert data.worker_init_fn is own_start
         return trainer.global_step, Path(f"started by {os.getpid()}").exists()
 
@@ -121,7 +127,7 @@ def test_a_stuck_worker_does_not_outlive_a_killed_rank(tmp_path):
         time.sleep(60)
 
     def fit():
-        make_trainer().fit(Model(), DataLoader(ROWS, 4, num_workers=1, collate_fn=stuck))
+        as_under_torchrun().fit(Model(), DataLoader(ROWS, 4, num_workers=1, collate_fn=stuck))
 
     def has_ended():
         try:

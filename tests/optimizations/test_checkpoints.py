@@ -140,7 +140,7 @@ def test_checkpoints_pass_to_and_from_stock_ddp():
             end = fit(Model(), plan, ckpt_path="saved.ckpt", max_epochs=2, max_steps=7)
             moved = saved["state_dict"]["net.4.bias"] - end["net.4.bias"]
             coasting = 0.05 * 0.9 * saved["optimizer_states"][0]["state"][5]["momentum_buffer"]
-            plain = stock_fit(Model(), ckpt_path="saved.ckpt", max_epochs=2, max_steps=7)["net.4.bias"]
+            plain = stock_fit(Model(), max_epochs=2, max_steps=7)["net.4.bias"]
             assert_same(*((moved, coasting) if plan == "lars" else (end["net.4.bias"], plain)), 1e-4)
 
     run_ranks(2, work)

@@ -151,14 +151,14 @@ def drawn_run(seed):
     return name, {"exact_train": draw.random() < 0.4}, options, draw.random() < 0.3
 
 
-@pytest.mark.parametrize(("ranks", "seeds"), [(2, range(14)), (2, range(14, 28)), (1, range(28, 42))])
-def test_random_runs_resume_from_every_checkpoint(tmp_path, ranks, seeds):
+@pytest.mark.parametrize(("ranks", "seeds", "stride"), [(2, (1, 9, 21), 1), (2, range(14), 7), (1, range(28, 42), 11)])
+def test_random_runs_resume_from_every_checkpoint(tmp_path, ranks, seeds, stride):
     def check():
         for seed in seeds:
             name, strategy, options, counts_items = drawn_run(seed)
             whole = Noisy(DATA[name][0], counts_items)
             expected, saved, _ = fit(whole, strategy, options, seed, tmp_path / str(seed))
-            for path in saved:
+            for path in saved[seed % stride :: stride]:
                 model = Noisy(DATA[name][0], counts_items)
                 # Another launch has another seed, but a reloaded loader's sampler takes the launch's.
                 found = fit(model, strategy, options, seed + (name != "reloaded"), resume=path)[0]

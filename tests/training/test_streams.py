@@ -55,6 +55,18 @@ def test_each_sample_is_trained_on_once_unless_the_split_is_turned_off(ranks):
     run_ranks(ranks, check)
 
 
+def test_a_count_of_steps_is_no_stream_of_samples():
+    class Simulates(Model):
+        def training_step(self, batch):
+            return super().training_step(ROWS[2 * batch + self.global_rank :][:4])
+
+    def steps(**options):
+        (trainer := make_trainer(dp.DistPlugStrategy(**options), max_epochs=1)).fit(Simulates(), range(6))
+        return trainer.global_step
+
+    assert run_ranks(2, lambda: (steps(), steps(shard_streams=True))) == [(6, 3)] * 2
+
+
 def test_streams_that_start_alike_and_then_part_are_an_error_on_every_rank():
     def check():
         rows = torch.cat([ROWS[:8], ROWS[8 + dist.get_rank() : 40 : 2]])
