@@ -206,9 +206,11 @@ def _add_notes(
         worst = max((each.result for each in behind.values()), key=[SAME, PER_RANK, NOISE, DIFFERS].index)
         then = {DIFFERS: "still differs", NOISE: "differs only by other noise"}.get(worst, "is the same")
         fix = "`sync_batchnorm` needs GPUs, and was off." if facts["sync_batchnorm"] else ""
+        fix = fix or f"For the same weights on any device count, use {advice.MICRO}."
         notes.append(
-            f"As under any DDP, each rank runs {layers} by itself. With that held still, training {then}. "
-            + (fix or f"For the same weights on any device count, use {advice.MICRO}.")
+            f"With {layers} held still, training {then}."
+            if facts["micro"]
+            else f"As under any DDP, each rank runs {layers} by itself. With that held still, training {then}. {fix}"
         )
     if any(each.result == NOISE for each in {**verdicts, **behind}.values()):
         notes.append(

@@ -81,7 +81,8 @@ class Probe:
 
     def reseed(self, trainer: Any) -> None:
         # Micro-batches draw by the seed alone, so another would hide what they are meant to make equal.
-        if self._run.repeat and not (self.record.facts["micro"] and trainer.training):
+        is_yet_to_train = trainer.state.fn == "fit" and (self._is_training or not self._start)
+        if self._run.repeat and not (self.record.facts["micro"] and is_yet_to_train):
             RandomState(trainer.strategy.root_device).seed(self._run.repeat)
 
     def on_train_start(self, trainer: Any, module: nn.Module) -> None:
@@ -146,8 +147,9 @@ class Probe:
             weights = torch.load(file, weights_only=True)
             for name, each in _tensors(module).items():
                 if name in weights and weights[name].shape == each.shape and not each.is_sparse:
+                    own = _local(each)
                     with torch.inference_mode():
-                        _local(each).copy_(weights[name])
+                        own.copy_(weights[name])
 
     def _start_evaluation(self, trainer: Any, module: nn.Module) -> None:
         self._end_training(trainer, module)

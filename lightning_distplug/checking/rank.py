@@ -84,7 +84,8 @@ def run_rank(build: Build, settings: Settings, run: Run, rank: int, folder: Path
         for stage in stages:
             # Many datamodules have validation data only in a fit.
             if stage == "fit" or not ("fit" in stages and (stage == "validate" or run.holds_layers)):
-                getattr(trainer, stage)(model, datamodule=subject.datamodule)
+                keeps_none = {"return_predictions": False} if stage == "predict" and "WriteOutputs" in aside else {}
+                getattr(trainer, stage)(model, datamodule=subject.datamodule, **keeps_none)
     applied = strategy.plan.applied if hasattr(strategy, "plan") else []
     facts.update(module=type(model).__name__, lossy=next((each for each in applied if each in _LOSSY), ""))
     facts.update(plans={stage: each for stage, each in parts.plans.items() if stage in stages})

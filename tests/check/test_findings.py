@@ -77,6 +77,26 @@ def test_batch_norm_under_exact_train_needs_micro_batches():
     assert report.passed and results(report)["gradients"] == results(report)["last step: loss_step"] == "same", report
 
 
+def test_a_repeat_with_micro_batches_draws_alike_so_that_noise_hides_nothing():
+    train, strategy = DataLoader(Augmented(), 12), exact(micro_batch_size=4)
+    report = checked(Regression(nn.Dropout(0.2)), train, strategy=strategy, steps=2)
+    (again,) = (row.values[1] for row in report.rows if row.name == "gradients")
+    assert report.passed and float(again.removeprefix("off by ")) < 1e-3, report
+
+
+def test_a_sharded_model_and_one_that_writes_by_lengths():
+    class Predicts(Regression):
+        def predict_step(self, batch):
+            return self.net(batch[0])
+
+        def predict_dataloader(self):
+            return dp.with_lengths(DataLoader(points(9), 2), range(9))
+
+    options = {"strategy": "distplug_fsdp", "callbacks": [dp.WriteOutputs("out")], "steps": 1}
+    found = results(checked(Predicts(), stages="fit, predict", **options))
+    assert [found[name] for name in ("weights", "validate: mae", "predict: outputs")] == ["same"] * 3
+
+
 def test_a_modules_own_draws_are_noise():
     class Denoising(Regression):
         def loss(self, x, y):

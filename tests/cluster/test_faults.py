@@ -47,14 +47,14 @@ def test_forked_ranks(tmp_path, how, cause, place):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ("raise gather 2", "the disk is on fire"),
+        ("raise gather 1", "the disk is on fire"),
         # Lightning looks at its children every five seconds, and may be the first to notice.
         ("kill shuffle 1", r"Rank 1 was ended by SIGKILL|\[rank: 1\] Child process .* code -9"),
         ("kill step 0", "Connection (closed|reset) by peer"),
     ],
 )
 def test_subprocess_ranks(tmp_path, fault, cause):
-    with start(tmp_path, THREE, f"--model.fault={fault}") as job:
+    with start(tmp_path, f"--model.fault={fault}") as job:
         wait_for(job, "failing now")
         assert job.wait(30) != 0
         assert re.search(cause, job.output), job.output
@@ -63,7 +63,7 @@ def test_subprocess_ranks(tmp_path, fault, cause):
 
 @pytest.mark.slow
 def test_ctrl_c(tmp_path):
-    with start(tmp_path, THREE, "--trainer.max_epochs=100000") as job:
+    with start(tmp_path, "--trainer.max_epochs=100000") as job:
         wait_for(job, "finished epoch 2")
         os.killpg(job.process.pid, signal.SIGINT)  # as a terminal does
         assert job.wait(30) != 0

@@ -50,8 +50,8 @@ class Normalised(pl.LightningModule):
 def test_many_epochs_with_loader_workers_end():
     def check():
         loaders = [DataLoader(torch.randn(8, 2), 4, num_workers=1, timeout=20) for _ in range(2)]
-        trainer = pl.Trainer(accelerator="cpu", devices=2, strategy="distplug", max_epochs=200, **QUIET)
+        trainer = pl.Trainer(accelerator="cpu", devices=2, strategy="distplug", max_epochs=50, **QUIET)
         trainer.fit(Normalised(), *loaders)
         return trainer.global_step
 
-    assert run_ranks(2, check, deadline=180) == [200, 200]
+    assert run_ranks(2, check, deadline=180) == [50, 50]

@@ -50,7 +50,7 @@ def fit(name, ckpt_path=None, save_to=None, is_sharded=True):
     return steps, weights(model)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def saved():
     """The folder with checkpoints, and the unbroken run's weights."""
     with tempfile.TemporaryDirectory() as folder:
@@ -61,25 +61,22 @@ def saved():
         yield folder, expected
 
 
-@pytest.mark.parametrize(
-    ("mesh", "sources"),
-    [
-        ("3x1", ["2x1 shards", "2x1 file", "2x2 shards", "one device"]),
-        ("2x2", ["2x1 shards", "2x1 file"]),
-        ("1x2", ["2x2 shards"]),
-        (None, ["2x1 file", "2x2 file"]),
-    ],
-)
-def test_a_run_goes_on_in_mid_epoch_on_another_mesh(saved, mesh, sources):
+def test_a_run_goes_on_in_mid_epoch_on_another_mesh(saved):
+    def resume(mesh, sources):
+        return [fit(mesh, f"{folder}/{each}") for each in sources]
+
     folder, expected = saved
-    for runs in run_ranks(Mesh(mesh).ranks, lambda: [fit(mesh, f"{folder}/{each}") for each in sources]):
-        for steps, found in runs:
-            assert steps == [3, 4, 5, 6, 7]
-            torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
-
-
-def test_ddp_names_what_opens_a_folder(saved):
-    assert 'strategy="distplug_fsdp"' in run_ranks(1, error_of, fit, None, f"{saved[0]}/2x1 shards")[0]
+    for mesh, sources in {
+        "3x1": ["2x1 shards", "2x1 file", "2x2 shards", "one device"],
+        "2x2": ["2x1 shards"],
+        "1x2": ["2x2 shards", "2x1 file"],
+        None: ["2x1 file", "2x2 file"],
+    }.items():
+        for runs in run_ranks(Mesh(mesh).ranks, resume, mesh, sources):
+            for steps, found in runs:
+                assert steps == [3, 4, 5, 6, 7], mesh
+                torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+    assert 'strategy="distplug_fsdp"' in run_ranks(1, error_of, fit, None, f"{folder}/2x1 shards")[0]
 
 
 def test_checkpoints_pass_between_lightnings_strategy_and_ours():

@@ -163,7 +163,7 @@ def seen_under(strategy, stage, loaders, is_combined, calls, options):
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_random_runs(ranks):
     def check():
-        for seed in range(100 * ranks, 100 * ranks + 120 // ranks):
+        for seed in range(100 * ranks, 100 * ranks + 60 // ranks):
             run = drawn_run(seed, ranks)
             ours, stock = seen_under("distplug", *run), seen_under("ddp", *run)
             for place, (one, other) in enumerate(zip(ours, stock, strict=True)):

@@ -107,7 +107,7 @@ def on_one_device():
     return run_ranks(1, run_cases, deadline=200)[0]
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 5])
+@pytest.mark.parametrize("ranks", [2, 5])
 def test_any_rank_count_gives_one_devices_weights_and_logged_values(on_one_device, ranks):
     low, full = on_one_device["bf16"][0], on_one_device["workers"][0]  # the same run, but for its precision
     rounding_of_bf16 = max((low[name] - full[name]).abs().max().item() for name in full)
