@@ -1,5 +1,6 @@
 """What micro-batches and known lengths gain and cost, beside stock DDP and the peers that sort by length."""
 
+import ctypes
 import random
 import re
 import statistics
@@ -28,6 +29,7 @@ from lightning_distplug.training.exact import parts_of
 from tests.ranks import QUIET
 
 GLOBAL_BATCH, MICRO_BATCH, WORDS, MOST_TOKENS = 64, 8, 4096, 256
+M_MMAP_THRESHOLD = -3
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -106,7 +108,7 @@ def predict(device: torch.device, machine: Machine, count: int, rounds: int) -> 
     from sentence_transformers import SentenceTransformer
 
     sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
-    from embed_texts import TextEmbedder
+    from embed_texts import PIECES, TextEmbedder
 
     texts, model, peer = paragraphs(count), TextEmbedder(ENCODER), SentenceTransformer(ENCODER, device=str(device))
     own = texts[dist.get_rank() :: dist.get_world_size()]
@@ -115,10 +117,14 @@ def predict(device: torch.device, machine: Machine, count: int, rounds: int) -> 
         pl.Trainer(strategy=strategy, callbacks=callbacks, **machine.trainer_args(), **QUIET).predict(model, loader)
         dist.barrier()
 
+    def ours() -> None:
+        lengths = [len(PIECES.findall(each)) for each in texts]
+        run("distplug", dp.with_lengths(DataLoader(texts, 32), lengths), [outputs])
+
     outputs = dp.GatherOutputs("predict")
     contenders = {
         "stock": partial(run, "ddp", DataLoader(texts, 32), []),
-        "ours": partial(run, "distplug", dp.with_lengths(DataLoader(texts, 32), list(map(len, texts))), [outputs]),
+        "ours": ours,
         "other": lambda: (peer.encode(own, batch_size=32), dist.barrier()),
     }
     found = beside_stock(times_by_round(contenders, rounds))
@@ -145,6 +151,7 @@ def contrast(device: torch.device, machine: Machine, samples: int, rounds: int) 
     loader = DataLoader(images(samples, 48), samples)
     contenders = {"stock": step, "ours": partial(step, micro_batch_size=32, micro_batch_modules=["encoder"])}
     times = ratios(contenders, rounds)
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 17)  # so that the resident set has only live tensors
     return {**times, **{f"{name} bytes": peak_bytes(each, device) for name, each in contenders.items()}}
 
 
@@ -162,7 +169,7 @@ def run(devices: str, quick: bool) -> str:
     uneven = worst(machine.run(ranks, train, machine, False, steps, 1 if quick else 3))
     predicted = worst(machine.run(ranks, predict, machine, texts, 1 if quick else 3))
     equal = worst(machine.run(ranks, train, machine, True, 1 if quick else 4, 1 if quick else 15))
-    whole = worst(machine.run(ranks, contrast, machine, 128 if quick else 1024, 1 if quick else 5))
+    whole = worst(machine.run(ranks, contrast, machine, 128 if quick else 1024, 1 if quick else 3))
     speeds = [
         [work, f"{found['stock']:.1f}", f"{1 / found['ours']:.2f}x", peer, f"{1 / found['other']:.2f}x"]
         for work, found, peer in (
@@ -185,7 +192,8 @@ def run(devices: str, quick: bool) -> str:
     return f"""On {ranks} ranks. The texts are paragraphs of Python's language reference, cut at {MOST_TOKENS} tokens.
 Training has a transformer of two layers and width 256, with dropout, and global batches of {GLOBAL_BATCH} in
 micro-batches of {MICRO_BATCH}; stock DDP accumulates over the same global batches. Prediction has all-MiniLM-L6-v2 in
-batches of 32, and ours also gathers the rows in the dataset's order.
+batches of 32. Ours counts words and signs for the lengths, where sentence-transformers counts characters, and also
+gathers the rows in the dataset's order. Memory is the resident set's, with freed blocks returned at once.
 
 {table(["`with_lengths`", "stock DDP, s", "our speed-up", "peer", "its speed-up"], speeds)}
 

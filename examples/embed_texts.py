@@ -1,5 +1,6 @@
 """Embed each line of a file with a pretrained sentence encoder. `embed_texts.yaml` runs it into Parquet."""
 
+import re
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -8,6 +9,8 @@ from torch.utils.data import DataLoader
 from transformers import AutoModel, AutoTokenizer
 
 import lightning_distplug as dp
+
+PIECES = re.compile(r"\w+|\S")  # closer to the tokens than characters are
 
 
 class TextEmbedder(pl.LightningModule):
@@ -47,4 +50,6 @@ class Lines(pl.LightningDataModule):
         with Path(self.path).open(encoding="utf-8-sig") as file:
             lines = [line.removesuffix("\n") for line in file]
         # Lines of like lengths share a batch, which has little padding. The outputs keep the file's order.
-        return dp.with_lengths(DataLoader(lines, batch_size=self.batch_size), list(map(len, lines)))
+        return dp.with_lengths(
+            DataLoader(lines, batch_size=self.batch_size), [len(PIECES.findall(line)) for line in lines]
+        )

@@ -65,8 +65,8 @@ class Cutter(NamedTuple):
             shares = by_cost([len(run) * length for run, length in zip(runs[0], longest, strict=True)], takers)
         result, turns = [], max(map(len, shares)) if self.equal_turns else 0
         for places in shares:
-            loads = [[each[place] for place in places] for each in runs]
-            cut = Cut(counts[0], takers, places, [len(run) for run in loads[0]], max(0, turns - len(places)))
+            loads = [list(map(each.__getitem__, places)) for each in runs]
+            cut = Cut(counts[0], takers, places, list(map(len, loads[0])), turns and turns - len(places))
             result.append((cut, [[range(each[0][0], each[-1][-1] + 1)] for each in loads] if self.joins else loads))
         # A stand-in takes the batch's first samples: a gather's offset of 0 then finds its rows.
         few = [range(min(len(each[0]), 2)) for each in runs]

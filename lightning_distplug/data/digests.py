@@ -1,5 +1,6 @@
 """Tell whether ranks hold the same data, from a few entries of it."""
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Iterator, Mapping
@@ -87,6 +88,7 @@ def _spread(length: int, count: int) -> list[int]:
     return np.linspace(0, length - 1, min(length, count), dtype=np.int64).tolist()
 
 
-def _spread_over(shape: tuple[int, ...]) -> tuple[list[int], ...]:
+@functools.lru_cache(256)
+def _spread_over(shape: tuple[int, ...]) -> tuple[Any, ...]:
     flat = np.array(_spread(int(np.prod(shape)), _ELEMENTS), np.int64)
-    return tuple(axis.tolist() for axis in np.unravel_index(flat, shape or (1,)))
+    return tuple(map(np.array, np.unravel_index(flat, shape or (1,))))

@@ -5,7 +5,7 @@ import math
 import pickle
 import zlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -274,18 +274,20 @@ def parts_of(
     batches = [batch for batch in step if batch is not None]
     if not all(counts := list(map(len, batches))):
         raise ValueError("the batch sampler has yielded an empty batch. Leave such batches out.")
-    seeds = [derive_seed(seed, place) for place in places]
-    parts = []
-    for rank, (cut, loads) in enumerate(cutter(counts, None if lengths is None else lengths[batches[0]])):
-        keys: list[Any] = [None] * len(step)
-        for place, batch, runs, own_seed in zip(places, batches, loads, seeds, strict=True):
-            keys[place] = [[batch[position] for position in run] for run in runs]
-            if cutter.micro_batch_size is not None:
-                keys[place] = [SeededKeys(*each, own_seed) for each in zip(keys[place], runs, strict=True)]
-        if len(counts) > 1 and rank < cut.ranks and cutter.micro_batch_size is None:
+    cuts = cutter(counts, None if lengths is None else lengths[batches[0]])
+    keys: list[Iterable[Any]] = [itertools.repeat(None, len(cuts)) for _ in step]  # by loader, and then by rank
+    for at, (place, batch) in enumerate(zip(places, batches, strict=True)):
+        key_at, own_seed = batch.__getitem__, derive_seed(seed, place)
+        if cutter.micro_batch_size is None:
+            keys[place] = [[list(map(key_at, run)) for run in loads[at]] for _, loads in cuts]
+        else:
+            keys[place] = [
+                [SeededKeys(list(map(key_at, run)), run, own_seed) for run in loads[at]] for _, loads in cuts
+            ]
+    if len(counts) > 1 and cutter.micro_batch_size is None:
+        for _, loads in cuts[: cuts[0][0].ranks]:
             _warn_about_proportions([len(runs[0]) for runs in loads], counts)
-        parts.append(_Part(cut, keys, checksum))
-    return parts
+    return [_Part(cut, own, checksum) for (cut, _), own in zip(cuts, zip(*keys, strict=True), strict=True)]
 
 
 def _warn_about_proportions(sizes: Sequence[int], counts: Sequence[int]) -> None:

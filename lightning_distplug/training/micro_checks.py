@@ -16,7 +16,7 @@ from lightning_distplug.data.digests import digest
 MODULES_ADVICE = "Name the encoders in `DistPlugStrategy(micro_batch_modules=[...])`, and the step runs only once."
 
 _DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout
-_STEPS_BY_VALUE = 0, 1, 2, 10, 100
+_STEPS_BY_VALUE = 0, 1, 10, 100
 
 
 class StateWatch:
