@@ -50,6 +50,5 @@ class Lines(pl.LightningDataModule):
         with Path(self.path).open(encoding="utf-8-sig") as file:
             lines = [line.removesuffix("\n") for line in file]
         # Lines of like lengths share a batch, which has little padding. The outputs keep the file's order.
-        return dp.with_lengths(
-            DataLoader(lines, batch_size=self.batch_size), [len(PIECES.findall(line)) for line in lines]
-        )
+        lengths = [len(PIECES.findall(line)) for line in lines]
+        return dp.with_lengths(DataLoader(lines, batch_size=self.batch_size), lengths)
