@@ -108,7 +108,7 @@ class Places:
             self._window = self._now(is_light=True)
         self._is_in_step = True
         if reads_ahead:
-            self._behind = self._reading()
+            self._behind = self._reading(self.random.get())
 
     def end_steps(self) -> None:
         """An epoch that a limit or a stop has cut short goes on, if a later run allows for that."""
@@ -162,18 +162,19 @@ class Places:
     def _now(self, is_light: bool = False, is_over: bool = False) -> _Place:
         trainer, counters = self._trainer, counters_of(self._trainer)
         counters = counters._replace(is_last_batch=counters.is_last_batch or is_over)
+        random = self.random.get()
         is_in_epoch = self._stage not in (START_HOOKS, EPOCH_END)
         if is_in_epoch and counters.is_last_batch:
-            reading = self._reading()
+            reading = self._reading(random)
             reading = reading._replace(positions=[each._replace(ended=True) for each in reading.positions])
         else:
-            reading = self._behind or self._reading(at_start=not (is_in_epoch and counters.batches))
+            reading = self._behind or self._reading(random, at_start=not (is_in_epoch and counters.batches))
         return _Place(
             self._stage,
             counters,
             trainer.global_step,
             reading,
-            self.random.get(),
+            random,
             self.at_setup,
             self.at_hooks,
             {} if is_light or not is_in_epoch else self._values.so_far(),
@@ -181,14 +182,14 @@ class Places:
             not (is_light or is_over) and is_in_epoch and self._has_unused_gradients(),
         )
 
-    def _reading(self, at_start: bool = False) -> _Reading:
+    def _reading(self, random: States, at_start: bool = False) -> _Reading:
         loaders = self._loaders
         private = [
             each.private.states if split else None
             for each, split in zip(loaders.passes, loaders.are_split, strict=True)
         ]
         positions = [each.position(at_start) for each in loaders.plain]
-        return _Reading(positions, private, self.random.get() if positions else {})
+        return _Reading(positions, private, random if positions else {})
 
     def _has_unused_gradients(self) -> bool:
         trainer = self._trainer

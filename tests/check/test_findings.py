@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import lightning_distplug as dp
 from tests.check.modules import Contrastive, Regression, Tokens, checked, padded, points, results, texts
+from tests.sharded.support import needs_fsdp
 
 
 def exact(**options):
@@ -84,6 +85,7 @@ def test_a_repeat_with_micro_batches_draws_alike_so_that_noise_hides_nothing():
     assert report.passed and float(again.removeprefix("off by ")) < 1e-3, report
 
 
+@needs_fsdp
 def test_a_sharded_model_and_one_that_writes_by_lengths():
     class Predicts(Regression):
         def predict_step(self, batch):

@@ -6,6 +6,7 @@ from torch import nn
 
 from lightning_distplug.compat import sharded
 from tests.ranks import run_ranks
+from tests.sharded.support import needs_fsdp
 
 
 def test_a_mesh_can_be_settled_before_it_is_made():
@@ -14,6 +15,7 @@ def test_a_mesh_can_be_settled_before_it_is_made():
     assert (sharded.saves_shards(strategy), sharded.layer_sync(strategy)) == (False, None)
 
 
+@needs_fsdp
 def test_units_report_their_gathers_and_gradients():
     def run():
         from torch.distributed.fsdp import fully_shard

@@ -4,6 +4,7 @@ import functools
 import traceback
 
 import lightning.pytorch as pl
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -15,6 +16,10 @@ from tests.ranks import QUIET, run_ranks
 
 WORDS, WIDTH = 11, 6
 MESHES = {"2x1": (2, 1), "3x1": (3, 1), "1x2": (1, 2), "2x2": (2, 2)}
+
+HAS_FSDP = hasattr(torch.cpu.Stream, "record_event")
+needs_fsdp = pytest.mark.skipif(not HAS_FSDP, reason="this torch's FSDP2 needs a GPU")
+TESTED_MESHES = [pytest.param(name, marks=[needs_fsdp] * (data > 1)) for name, (data, _) in MESHES.items()]
 
 
 class Block(nn.Module):

@@ -14,7 +14,7 @@ from torch import nn
 import lightning_distplug as dp
 from lightning_distplug.sharding import checkpoints
 from tests.ranks import run_ranks
-from tests.sharded.support import LM, Mesh, error_of, loader, weights
+from tests.sharded.support import LM, Mesh, error_of, loader, needs_fsdp, weights
 from tests.sharded.test_training import Tokens
 
 OPTIONS = {"exact_train": True, "micro_batch_size": 2}
@@ -61,6 +61,7 @@ def saved():
         yield folder, expected
 
 
+@needs_fsdp
 def test_a_run_goes_on_in_mid_epoch_on_another_mesh(saved):
     def resume(mesh, sources):
         return [fit(mesh, f"{folder}/{each}") for each in sources]
@@ -97,6 +98,7 @@ def test_checkpoints_pass_between_lightnings_strategy_and_ours():
         torch.testing.assert_close(runs, [expected] * 4)
 
 
+@needs_fsdp
 def test_without_exact_train_a_run_goes_on_as_the_unbroken_one():
     def run():
         def fit(**options):
@@ -115,6 +117,7 @@ def test_without_exact_train_a_run_goes_on_as_the_unbroken_one():
 
 
 @pytest.mark.parametrize("failing", [(0, 1), (0,)])
+@needs_fsdp
 def test_an_exception_saves_a_checkpoint_only_if_all_ranks_can(failing):
     def fail(trainer, *_):
         if trainer.global_step == 2:

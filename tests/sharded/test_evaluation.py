@@ -11,7 +11,17 @@ from torchmetrics import SumMetric
 import lightning_distplug as dp
 from lightning_distplug.collectives.channel import Channel
 from tests.ranks import run_ranks
-from tests.sharded.support import LM, MESHES, Mesh, Stream, assert_as_on_one_device, error_of, loader, texts
+from tests.sharded.support import (
+    LM,
+    TESTED_MESHES,
+    Mesh,
+    Stream,
+    assert_as_on_one_device,
+    error_of,
+    loader,
+    needs_fsdp,
+    texts,
+)
 
 
 class Scored(LM):
@@ -142,12 +152,13 @@ CASES = (
 )
 
 
-@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize("mesh", TESTED_MESHES)
 def test_every_rank_has_one_devices_result(mesh):
     assert_as_on_one_device(mesh, CASES)
 
 
 @pytest.mark.slow
+@needs_fsdp
 def test_transformers_generates_another_number_of_tokens_on_each_rank():
     class Generating(pl.LightningModule):
         def __init__(self):
@@ -167,6 +178,7 @@ def test_transformers_generates_another_number_of_tokens_on_each_rank():
     assert_as_on_one_device("2x1", (generated,))
 
 
+@needs_fsdp
 def test_the_host_rounds_do_not_grow_with_the_layers():
     def rounds(blocks):
         model, count, swap = LM(), [], Channel.swap
@@ -181,6 +193,7 @@ def test_the_host_rounds_do_not_grow_with_the_layers():
 
 
 @pytest.mark.parametrize("is_stock", [True, False])
+@needs_fsdp
 def test_the_callbacks_return_whole_tensors_and_each_sample_once(is_stock):
     class Distributed(LM):
         def predict_step(self, batch):

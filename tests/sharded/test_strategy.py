@@ -17,7 +17,19 @@ import lightning_distplug.pytorch_lightning as dp_pl
 from lightning_distplug.compat.patches import patched
 from lightning_distplug.optimizations import Compile
 from tests.ranks import run_ranks
-from tests.sharded.support import LM, Block, Mesh, Net, ShardsItself, Stream, error_of, loader, texts, weights
+from tests.sharded.support import (
+    LM,
+    Block,
+    Mesh,
+    Net,
+    ShardsItself,
+    Stream,
+    error_of,
+    loader,
+    needs_fsdp,
+    texts,
+    weights,
+)
 from tests.stalls.stalling import STALL_AFTER, copy_stderr, reports, wait_until
 
 Strategy = dp.DistPlugModelParallelStrategy
@@ -83,12 +95,14 @@ def fit_and_score(mesh, cls, **options):
         return weights(model), scores, model(texts(2)), type(model).__name__ == cls.__name__
 
 
+@needs_fsdp
 def test_one_word_gives_one_devices_weights():
     found = run_ranks(2, lambda: [fit_and_score(Mesh("2x1"), cls, strategy="distplug_fsdp") for cls in MODULES])
     (expected,) = run_ranks(1, lambda: [fit_and_score(Mesh(), cls) for cls in MODULES])
     torch.testing.assert_close(found, [expected] * 2, rtol=1e-4, atol=1e-5)
 
 
+@needs_fsdp
 def test_on_a_device_each_rank_holds_its_part_and_says_so(hardware):
     def run():
         lines = []
@@ -116,6 +130,7 @@ def test_on_a_device_each_rank_holds_its_part_and_says_so(hardware):
     assert first[4] == []
 
 
+@needs_fsdp
 def test_the_other_namespace_device_strings_and_compile():
     class Module(pytorch_lightning.LightningModule):
         forward, loss, training_step = LM.forward, LM.loss, LM.training_step
@@ -137,6 +152,7 @@ def test_the_other_namespace_device_strings_and_compile():
         torch.testing.assert_close(found, expected)
 
 
+@needs_fsdp
 def test_batch_shuffle_and_statistics_are_as_under_ddp():
     class Keys(LM):
         def __init__(self):
@@ -155,6 +171,7 @@ def test_batch_shuffle_and_statistics_are_as_under_ddp():
         torch.testing.assert_close(sharded, whole)
 
 
+@needs_fsdp
 def test_the_stall_report_names_the_rank_that_holds_a_layer_up():
     def hold_up(trainer, *_):
         if trainer.global_step == trainer.global_rank == 1:
@@ -189,6 +206,7 @@ def test_conflicts_may_be_dropped():
         assert Strategy(optimizations=["dgc", "compile"], on_conflict="drop").plan.applied == ["compile"]
 
 
+@needs_fsdp
 def test_runs_that_cannot_work_are_refused_on_every_rank():
     class Sharded(LM):
         def configure_model(self):

@@ -11,7 +11,17 @@ from torchmetrics import SumMetric
 
 import lightning_distplug as dp
 from tests.ranks import run_ranks
-from tests.sharded.support import LM, MESHES, Mesh, Stream, assert_as_on_one_device, loader, texts, weights
+from tests.sharded.support import (
+    LM,
+    TESTED_MESHES,
+    Mesh,
+    Stream,
+    assert_as_on_one_device,
+    loader,
+    needs_fsdp,
+    texts,
+    weights,
+)
 
 EXACT = {"exact_train": True}
 
@@ -189,16 +199,18 @@ CASES = (
 )
 
 
-@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize("mesh", TESTED_MESHES)
 def test_every_rank_has_one_devices_result(mesh):
     assert_as_on_one_device(mesh, CASES)
 
 
+@needs_fsdp
 def test_rarer_runs_under_the_automatic_sharding():
     cases = a_backbone_that_is_unfrozen, a_skip_ahead_of_a_raw_call, skipped_micro_batches_that_log
     assert_as_on_one_device("2x1", (*cases, the_best_checkpoint_and_a_second_fit))
 
 
+@needs_fsdp
 def test_peers_keep_one_random_state_in_steps_and_workers():
     class Noisy(torch.utils.data.Dataset):
         def __len__(self):

@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from tests.commands import example
 from tests.ranks import RankFailure, run_ranks
+from tests.sharded.support import HAS_FSDP
 
 NAME = "distilbert/distilgpt2"
 WORDS = "the quick brown fox jumps over a lazy dog"
@@ -56,7 +57,7 @@ def test_a_killed_run_resumes_on_three_ranks_and_ends_at_one_devices_weights(tmp
         return weight_in(tmp_path / "cut"), fit("whole")[1]
 
     start, expected = run_ranks(1, on_one_device, deadline=400)[0]
-    for strategy in ("distplug", "distplug_fsdp"):
+    for strategy in ("distplug", "distplug_fsdp") if HAS_FSDP else ("distplug",):
         with pytest.raises(RankFailure, match=f"ended with code -{signal.SIGKILL.value}"):
             run_ranks(2, fit, strategy, strategy, kill_at=3, deadline=400)
         steps, resumed = run_ranks(3, fit, strategy, strategy, deadline=400)[0]
