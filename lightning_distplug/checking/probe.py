@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from lightning_distplug.checking.job import Run
 from lightning_distplug.checking.unions import Unions
 from lightning_distplug.collectives.payload.tree import Tree
+from lightning_distplug.compat.sharded import is_dtensor, local, whole
 from lightning_distplug.compat.training import batch_norms
 from lightning_distplug.data.random_state import RandomState
 from lightning_distplug.lockstep.stand_in import is_stand_in
@@ -90,7 +91,7 @@ class Probe:
         generator = torch.Generator().manual_seed(self._run.repeat)
         for each in module.parameters() if self._run.repeat else ():
             noise = torch.randn(each.shape, generator=generator).mul_(_NUDGE).add_(1)
-            _local(each).mul_(noise.to(each.device, each.dtype))
+            local(each).detach().mul_(noise.to(each.device, each.dtype))
         self._start, self._is_training = _weights(module), True
 
     def on_train_batch_start(self, trainer: Any, module: nn.Module, batch: Any, batch_idx: int) -> None:
@@ -112,8 +113,8 @@ class Probe:
         stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
         for name, each in module.named_parameters():
             if id(each) in stepped and each.grad is not None:
-                whole = _whole(each.grad)  # its norm covers the few rows that an embedding's has
-                self.record.gradients.setdefault((self._step, name), torch.cat([_sample(whole), _sample(whole.norm())]))
+                full = _whole(each.grad)  # its norm covers the few rows that an embedding's has
+                self.record.gradients.setdefault((self._step, name), torch.cat([_sample(full), _sample(full.norm())]))
 
     def on_train_batch_end(self, trainer: Any, module: nn.Module, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._unions.after_step(is_stand_in(trainer))
@@ -147,7 +148,7 @@ class Probe:
             weights = torch.load(file, weights_only=True)
             for name, each in _tensors(module).items():
                 if name in weights and weights[name].shape == each.shape and not each.is_sparse:
-                    own = _local(each)
+                    own = local(each).detach()
                     with torch.inference_mode():
                         own.copy_(weights[name])
 
@@ -204,13 +205,9 @@ def _weights(module: nn.Module) -> dict[str, Tensor]:
     return {name: _sample(_whole(each)) for name, each in _tensors(module).items()}
 
 
-def _local(tensor: Any) -> Tensor:
-    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()
-
-
 def _whole(tensor: Any) -> Tensor:
     """For a sharded tensor, this is a collective."""
-    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().to_dense()
+    return whole(tensor).detach().to_dense()
 
 
 def _sample(tensor: Tensor) -> Tensor:
@@ -224,7 +221,7 @@ def _rows(leaf: Any) -> Tensor | None:
         leaf = np.array([zlib.crc32(ascii(each).encode()) if isinstance(each, str) else float(each) for each in leaf])
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
         leaf = torch.from_numpy(leaf.astype(np.float64))
-    if not isinstance(leaf, Tensor) or leaf.is_nested or hasattr(leaf, "full_tensor") or not leaf.ndim:
+    if not isinstance(leaf, Tensor) or leaf.is_nested or is_dtensor(leaf) or not leaf.ndim:
         return None
     table = _whole(leaf.as_subclass(Tensor)).reshape(len(leaf), math.prod(leaf.shape[1:]))
     return table[:, :: table.shape[1] // _ELEMENTS_OF_A_ROW | 1].real.to("cpu", torch.float64, copy=True)

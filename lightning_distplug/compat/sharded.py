@@ -98,6 +98,11 @@ def units_in(root: nn.Module) -> list[Unit]:
     return list(dict.fromkeys(unit for each in sharded for unit in _units(each._get_fsdp_state())))
 
 
+def _all_units(module: nn.Module) -> list[Unit]:
+    """With the root that stands outside a module that the strategy has sharded."""
+    return units_in(vars(module).get(REST, module))
+
+
 def live_units() -> list[Unit]:
     """Return this process's, the newest first: ranks may have collected different garbage."""
     registry = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
@@ -119,12 +124,12 @@ def unreduced_gradients(units: Iterable[Unit]) -> Iterator[Tensor]:
 
 
 def holds_gradients_back(module: nn.Module) -> bool:
-    return next(unreduced_gradients(units_in(vars(module).get(REST, module))), None) is not None
+    return next(unreduced_gradients(_all_units(module)), None) is not None
 
 
 def gradients_of(module: nn.Module) -> Iterator[Tensor]:
     """Yield this rank's part of each. While a unit is whole, the module does not list its sharded parameters."""
-    units = units_in(vars(module).get(REST, module))
+    units = _all_units(module)
     gathered = {getattr(each, "_unsharded_param", None) for unit in units for each in unit.fsdp_params}
     parameters = parameters_of(units) | (set(module.parameters()) - gathered)
     yield from (local(each.grad) for each in parameters if each.grad is not None)
@@ -133,7 +138,7 @@ def gradients_of(module: nn.Module) -> Iterator[Tensor]:
 
 def names_in_graphs(module: nn.Module) -> dict[Tensor, str | None]:
     """Name the tensors that stand for the parameters in a forward pass. `None` is for one that any rank may miss."""
-    units, ignored = units_in(vars(module).get(REST, module)), ignored_by_ddp(module)
+    units, ignored = _all_units(module), ignored_by_ddp(module)
     names: dict[Tensor, Any] = {each: None if name in ignored else name for name, each in module.named_parameters()}
     paths = {owner: path for path, owner in module.named_modules()}
     for unit in units:
@@ -184,14 +189,19 @@ def reporting_gathers() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def watching_gathers(watcher: Watcher | None) -> Iterator[None]:
-    """Call `watcher` before this thread starts to gather a unit."""
-    before = _WATCHER.get()
-    _WATCHER.set(watcher)
+def holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """It keeps no token, since a generator may be closed in another context."""
+    before = variable.get()
+    variable.set(value)
     try:
         yield
     finally:
-        _WATCHER.set(before)
+        variable.set(before)
+
+
+def watching_gathers(watcher: Watcher | None) -> AbstractContextManager[None]:
+    """Call `watcher` before this thread starts to gather a unit."""
+    return holding(_WATCHER, watcher)
 
 
 def _reported(stock: Callable[..., None]) -> Callable[..., None]:

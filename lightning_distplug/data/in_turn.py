@@ -1,7 +1,7 @@
 """A loop of the user's own over a sharded model. Ranks that have ended theirs lend their shards to the others."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -18,20 +18,9 @@ from lightning_distplug.compat.sharded import (
     watching_gathers,
 )
 
-HAS_PEERS = ContextVar("has_peers", default=False)
+HAS_PEERS = ContextVar("has_peers", default=False)  # whether other ranks must get this one's samples
 
 _CALL = "shard"
-
-
-@contextmanager
-def beside_peers(exist: bool) -> Iterator[None]:
-    """Note that other ranks must get this one's samples."""
-    before = HAS_PEERS.get()
-    HAS_PEERS.set(exist)
-    try:
-        yield
-    finally:
-        HAS_PEERS.set(before)
 
 
 class InTurn:

@@ -15,6 +15,7 @@ from lightning_distplug.compat.namespaces import from_lightning
 from lightning_distplug.compat.sharded import (
     SHARDED,
     Unit,
+    holding,
     is_dtensor,
     layer_sync,
     reporting_gathers,
@@ -26,7 +27,7 @@ from lightning_distplug.compat.sharded import (
 )
 from lightning_distplug.component import Component, Groups
 from lightning_distplug.data.digests import digest
-from lightning_distplug.data.in_turn import beside_peers
+from lightning_distplug.data.in_turn import HAS_PEERS
 from lightning_distplug.data.whole_tensors import made_whole
 from lightning_distplug.lockstep.peers import Peers
 from lightning_distplug.sharding import gradients
@@ -62,7 +63,7 @@ class Sharding(Component):
         self._run = run
         run.enter_context(reporting_gathers())
         run.enter_context(without_inference_mode(self.trainer))
-        run.enter_context(beside_peers(self._peers.exist))
+        run.enter_context(holding(HAS_PEERS, self._peers.exist))
         self._peers.align_random_state()
 
     def setup(self, proceed: Proceed, trainer: pl.Trainer) -> None:

@@ -19,7 +19,7 @@ from lightning_distplug.metrics.reduction import weighted_mean
 from lightning_distplug.training.batch_norm import buffers_kept
 from lightning_distplug.training.graph import blank_loss, is_constant, may_communicate
 from lightning_distplug.training.steps import END, Step, Steps
-from lightning_distplug.training.weights import Accumulation, Count, Items, items_in
+from lightning_distplug.training.weights import Accumulation, Count, Items, items_in, loss_in
 
 _ITEMS_ADVICE = "Return it from every step, with 0 if there are none."
 _SKIP_ADVICE = "Skip before a step's first collective or after its last, or multiply the loss by 0."
@@ -95,7 +95,7 @@ class AutomaticSteps(Steps):
 
     def _unless_constant(self, output: Any) -> Any:
         """A loss that depends on no parameter is a skip, but the hooks still get it."""
-        trainer, loss = self._trainer, output.get("loss") if isinstance(output, Mapping) else output
+        trainer, loss = self._trainer, loss_in(output)
         if not (self._channel.peers and isinstance(loss, Tensor) and is_constant(loss, trainer.optimizers)):
             return output
         extras = output if isinstance(output, Mapping) else {}
@@ -125,7 +125,7 @@ class AutomaticSteps(Steps):
         self._weight += self._own_weight
         if items is not None:
             self._step_items = items if self._step_items is None else self._step_items + items
-        loss = output.get("loss") if isinstance(output, Mapping) else output
+        loss = loss_in(output)
         if not (self.piece.is_first and self.piece.is_last) and isinstance(loss, Tensor):
             self._losses.append((loss.detach(), self._own_weight if items is None else items))
 

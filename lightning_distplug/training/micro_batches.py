@@ -8,12 +8,12 @@ import lightning.pytorch as pl
 import torch
 from torch import Tensor
 
-from lightning_distplug.collectives.payload.tree import Tree
 from lightning_distplug.collectives.permutation import derive_seed
 from lightning_distplug.compat.results import LocalResults, StepValue
 from lightning_distplug.compat.training import in_place_count, to_device
 from lightning_distplug.data.cuts import Pieces
 from lightning_distplug.data.random_state import RandomState
+from lightning_distplug.data.whole_tensors import tensors_of
 from lightning_distplug.lockstep.stand_in import spare
 from lightning_distplug.metrics.reduction import weighted_mean
 from lightning_distplug.training.batch_norm import running_statistics_kept
@@ -135,5 +135,5 @@ def _joined(parts: list[StepValue]) -> StepValue:
 
 
 def _tensors_in(batch: Any) -> list[tuple[int, int]]:
-    leaves = Tree(batch, "batch", lambda node: isinstance(node, Tensor)).leaves.values()
+    leaves = tensors_of(batch).leaves.values()
     return [(id(each), in_place_count(each)) for each in leaves if isinstance(each, Tensor) and not each.is_inference()]

@@ -5,7 +5,7 @@ they go on to the backward pass. The ranks tell each other at both points.
 """
 
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from lightning_distplug.training.batch_norm import buffers_kept
 from lightning_distplug.training.graph import parameters_reached
 from lightning_distplug.training.manual_steps import ManualSteps
 from lightning_distplug.training.steps import Step
+from lightning_distplug.training.weights import loss_in
 
 _FIRST_LAYER = "the first layer of training_step"
 _SKIPPED_AGAIN = (
@@ -80,7 +81,7 @@ class ShardedAutomaticSteps(AutomaticSteps):
 
     def _compare_graphs(self, output: Any) -> tuple[Sequence[bool], Sequence[bool]]:
         """Return which ranks have one, and which a loss of their own. FSDP pairs gradients by their order alone."""
-        loss = output.get("loss") if isinstance(output, Mapping) else output
+        loss = loss_in(output)
         reached = parameters_reached(loss) if isinstance(loss, Tensor) else []
         if any(each not in self._names for each in reached):
             self._names = dict.fromkeys(reached) | names_in_graphs(self._trainer.lightning_module)

@@ -18,6 +18,10 @@ Gradients = Callable[[], Iterable[Tensor]]  # returns this rank's, as they are n
 _NO_COUNT = "is not a count. Return one number from 0, such as `mask.sum()`."
 
 
+def loss_in(output: Any) -> Any:
+    return output.get("loss") if isinstance(output, Mapping) else output
+
+
 def items_in(output: Any) -> Count | None:
     """Return the `num_items` that a step has returned."""
     items: Any = output.get("num_items") if isinstance(output, Mapping) else None

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 import lightning_distplug as dp
 from tests.ranks import QUIET, run_ranks
@@ -127,14 +127,6 @@ def texts(count, seed=0):
 
 def loader(count, size, seed=0, **options):
     return DataLoader(texts(count, seed), size, **options)
-
-
-class Stream(IterableDataset):
-    def __init__(self, rows):
-        self.rows = rows
-
-    def __iter__(self):
-        return iter(self.rows)
 
 
 def weights(model):

@@ -15,13 +15,13 @@ from tests.sharded.support import (
     LM,
     TESTED_MESHES,
     Mesh,
-    Stream,
     assert_as_on_one_device,
     error_of,
     loader,
     needs_fsdp,
     texts,
 )
+from tests.training.support import Stream
 
 
 class Scored(LM):

@@ -23,7 +23,6 @@ from tests.sharded.support import (
     Mesh,
     Net,
     ShardsItself,
-    Stream,
     error_of,
     loader,
     needs_fsdp,
@@ -31,6 +30,7 @@ from tests.sharded.support import (
     weights,
 )
 from tests.stalls.stalling import STALL_AFTER, copy_stderr, reports, wait_until
+from tests.training.support import Stream
 
 Strategy = dp.DistPlugModelParallelStrategy
 _STREAMS = "Stream", "Event", "stream", "current_stream"

@@ -15,13 +15,13 @@ from tests.sharded.support import (
     LM,
     TESTED_MESHES,
     Mesh,
-    Stream,
     assert_as_on_one_device,
     loader,
     needs_fsdp,
     texts,
     weights,
 )
+from tests.training.support import Stream
 
 EXACT = {"exact_train": True}
 
