@@ -14,11 +14,12 @@ from lightning_utilities.core.imports import RequirementCache
 import lightning_distplug as dp
 from lightning_distplug.cli import main
 from tests.ranks import run_ranks
-from tests.released import program_0_2
+from tests.released import program_0_2, program_0_3
 from tests.released.program import PLANS, fit
 
 RELEASE = Path(__file__).parent / "0.1.1"
 RELEASE_0_2 = RELEASE.with_name("0.2.1")
+RELEASE_0_3 = RELEASE.with_name("0.3.0")
 
 
 @pytest.mark.parametrize("plan", PLANS)
@@ -32,6 +33,13 @@ def test_a_checkpoint_resumes_as_under_its_release(plan):
 def test_a_checkpoint_from_mid_epoch_resumes_as_under_its_release(kind, ranks):
     expected = torch.load(RELEASE_0_2 / "resumed_weights.pt")[kind]
     for weights in run_ranks(ranks, program_0_2.fit, kind, resume=RELEASE_0_2 / f"{kind}.ckpt"):
+        torch.testing.assert_close(weights, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("kind", "ranks"), [("shuffled", 2), ("stream", 2), ("micro", 3)])
+def test_a_checkpoint_with_a_place_resumes_as_its_release_went_on(kind, ranks):
+    expected = torch.load(RELEASE_0_3 / "unbroken_weights.pt")[kind]
+    for weights in run_ranks(ranks, program_0_3.fit, kind, resume=RELEASE_0_3 / f"{kind}.ckpt"):
         torch.testing.assert_close(weights, expected, atol=1e-5, rtol=0)
 
 
