@@ -18,6 +18,9 @@ from lightning_distplug.compat.sharded import whole
 _ENTRIES = 16
 _ELEMENTS = 256
 
+# The training steps in which weights are digested, which makes the host wait. A warm-up's first step may change none.
+DIGESTED_STEPS = 0, 1, 2, 10, 100
+
 
 def digest(data: Any) -> str | None:
     """Return a digest of a batch, or `None` if it holds nothing that can be compared."""

@@ -26,7 +26,7 @@ from lightning_distplug.compat.sharded import (
     without_inference_mode,
 )
 from lightning_distplug.component import Component, Groups
-from lightning_distplug.data.digests import digest
+from lightning_distplug.data.digests import DIGESTED_STEPS, digest
 from lightning_distplug.data.in_turn import HAS_PEERS
 from lightning_distplug.data.whole_tensors import made_whole
 from lightning_distplug.lockstep.peers import Peers
@@ -35,8 +35,6 @@ from lightning_distplug.sharding.automatic import Rest, marks_of_gathered, rest_
 from lightning_distplug.sharding.refusals import refuse_trainer_options
 
 Proceed = Callable[..., Any]
-
-_STEPS_BY_VALUE = 0, 1, 2, 10, 100
 
 
 class Sharding(Component):
@@ -154,7 +152,7 @@ class Sharding(Component):
             return proceed(*args, **kwargs)
 
         def watched() -> Any:
-            if self._rest is not None and step in _STEPS_BY_VALUE and step != self._marked_at:
+            if self._rest is not None and step in DIGESTED_STEPS and step != self._marked_at:
                 self._marks, self._marked_at = marks_of_gathered(module, self._sharded_names), step
             return proceed(*args, **kwargs)
 

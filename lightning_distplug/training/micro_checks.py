@@ -11,12 +11,11 @@ from torch import Tensor, nn
 from lightning_distplug.compat.namespaces import is_ours
 from lightning_distplug.compat.sharded import is_dtensor, local
 from lightning_distplug.compat.training import batch_norms, in_place_count, stored_tensors, submodules_as_written
-from lightning_distplug.data.digests import digest
+from lightning_distplug.data.digests import DIGESTED_STEPS, digest
 
 MODULES_ADVICE = "Name the encoders in `DistPlugStrategy(micro_batch_modules=[...])`, and the step runs only once."
 
 _DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout
-_STEPS_BY_VALUE = 0, 1, 10, 100
 
 
 class StateWatch:
@@ -30,7 +29,7 @@ class StateWatch:
     @contextmanager
     def unchanged(self, step: int) -> Iterator[None]:
         # A change through `.data` shows only in the values, which the host has to wait for.
-        by_value = step in _STEPS_BY_VALUE and step != self._read_at
+        by_value = step in DIGESTED_STEPS and step != self._read_at
         if by_value or not self._tensors:
             self._tensors, self._read_at = stored_tensors(self._module), step
         before = self._marks(by_value)
