@@ -12,7 +12,6 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import (
     _METRICS,
     _get_default_dtype,
     _Metadata,
-    _ResultMetric,
     _Sync,
 )
 from torch import Tensor
@@ -21,9 +20,9 @@ from torchmetrics import Metric
 from lightning_distplug.compat.namespaces import extended, from_lightning
 
 if TYPE_CHECKING:
-    from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
+    from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection, _ResultMetric
 else:
-    _ResultCollection = object  # `extended` supplies the class of the Trainer's namespace
+    _ResultCollection = _ResultMetric = object  # `extended` supplies the class of the Trainer's namespace
 
 _BORROWED = "borrowed:"
 _FIRST_TERMS = 32
@@ -62,6 +61,16 @@ class Entry(NamedTuple):
     first_terms: tuple[float, ...]  # of a sum over steps without `sync_dist`
 
 
+class _SettledResult(_ResultMetric):
+    """`self.log` moves its result to the value's device each time, and spends most of its time on that."""
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or "value" not in vars(self) or args != (self.value.device,):
+            return super().to(*args, **kwargs)
+        self.value.to(*args)  # a metric may have been given rows on another device
+        return self
+
+
 class LocalResults(_ResultCollection):
     """Never communicates. It calls `before_read(on_step)`, which may put merged values in place."""
 
@@ -80,6 +89,11 @@ class LocalResults(_ResultCollection):
 
     def __bool__(self) -> bool:
         return True  # Lightning does not read empty results, which may hold other ranks' values
+
+    def __setitem__(self, key: str, result: _ResultMetric) -> None:
+        if not isinstance(result, _SettledResult):
+            result.__class__ = extended(type(result), _SettledResult)
+        super().__setitem__(key, result)
 
     @torch.compiler.disable
     def log(self, *args: Any, **kwargs: Any) -> None:

@@ -106,3 +106,17 @@ def test_the_step_at_which_loggers_get_a_batchs_values():
     options = {"accumulate_grad_batches": 2, "log_every_n_steps": 2}
     make_trainer(callbacks=note, logger=logger, **options).fit(Logs(), DataLoader(ROWS[:8]))
     assert [each for each in expected if each is not None] == logger.steps == [1, 3]
+
+
+def test_a_result_is_moved_only_when_its_value_is_on_another_device():
+    with training_loops.local_training_results(make_trainer()) as results:
+        results.log("training_step", "loss", torch.tensor(1.0))
+        options = results["training_step.loss"].meta
+        results.log("training_step", "loss", torch.tensor(3.0))
+        (result,) = results.values()
+        assert result.meta is options  # a move copies them
+        assert result.value == 4
+        results.log("training_step", "loss", torch.tensor(1.0, device="meta"))
+        assert result.meta is not options
+        assert result.value.is_meta
+        assert result.cumulated_batch_size.is_meta
