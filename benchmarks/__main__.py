@@ -32,13 +32,11 @@ ANYWHERE = ("scaling", "device_path", "rank_logging")  # these say nothing new o
 FAILURES = "failed-benchmarks.json"
 INTRODUCTION = """# Benchmarks
 
-`make bench` writes this page. In an environment with the `bench` extra, `python -m benchmarks` does the same from
-the root of a clone; `--only` redoes some sections, and `--devices cuda:0-3` runs on NCCL. It needs Linux and about
-8 GB of memory.
+`make bench` writes this page, on Linux with about 8 GB of memory. `python -m benchmarks` takes `--only` for some
+sections, and `--devices cuda:0-3` for NCCL. A line of hardware holds until the next one.
 
-Contenders take turns within one run, and a time is the slowest rank's median. Each rank has one thread. With more
-ranks than cores, a round trip also waits for the scheduler, so small payloads vary most between runs.
-All ranks share one machine, so no figure is from a real network.
+Contenders take turns within one run, and a time is the slowest rank's median. Each rank has one thread, and all share
+one machine, so no figure is from a real network. With more ranks than cores, small payloads vary most between runs.
 """
 
 
@@ -54,7 +52,22 @@ def setting(devices: str) -> str:
 
 
 def read_sections(page: Path) -> dict[str, str]:
-    return dict(re.findall(r"(?ms)^## (.*?)\n(.*?)(?=^## |\Z)", page.read_text())) if page.exists() else {}
+    """Return each section's text, with its line of hardware at the top."""
+    sections, hardware = {}, ""
+    for title, text in re.findall(r"(?ms)^## (.*?)\n(.*?)(?=^## |\Z)", page.read_text() if page.exists() else ""):
+        if text.strip().startswith("*"):
+            hardware, _, text = text.strip().partition("\n")
+        sections[title] = f"{hardware}\n\n{text.strip()}"
+    return sections
+
+
+def write_sections(page: Path, sections: dict[str, str]) -> None:
+    parts, above = [INTRODUCTION], None
+    for title in filter(sections.__contains__, SECTIONS.values()):
+        hardware, _, text = sections[title].partition("\n\n")
+        parts.append(f"## {title}\n\n{(text if hardware == above else sections[title]).strip()}\n")
+        above = hardware
+    page.write_text("\n".join(parts))
 
 
 def main() -> None:
@@ -81,9 +94,8 @@ def main() -> None:
             (args.out / FAILURES).write_text(json.dumps(failures))
             continue
         print(text, end="\n\n", flush=True)
-        sections[SECTIONS[name]] = text if name == "scaling" else f"{setting(args.devices)}\n\n{text}"
-        parts = [f"## {title}\n\n{sections[title].strip()}\n" for title in SECTIONS.values() if title in sections]
-        page.write_text("\n".join([INTRODUCTION, *parts]))
+        sections[SECTIONS[name]] = f"{setting(args.devices)}\n\n{text}"
+        write_sections(page, sections)
     if failures:
         sys.exit(f"These benchmarks failed: {', '.join(failures)}")
 

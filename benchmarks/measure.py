@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import operator
 import random
 import re
@@ -115,7 +116,11 @@ def _resident_peak() -> int:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [header, ["---"] * len(header), *rows])
+    """A first cell that repeats the one above is left blank."""
+    lines = [header, ["---"] * len(header)]
+    for label, group in itertools.groupby(rows, operator.itemgetter(0)):
+        lines += [["" if place else label, *row[1:]] for place, row in enumerate(group)]
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in lines)
 
 
 def ms(seconds: float) -> str:

@@ -25,7 +25,14 @@ class RankFilter(logging.Filter):
     """Let records through on some ranks only, by default on rank 0. A drop-in for MONAI's `RankFilter`.
 
     The rank is found when a record arrives, so the filter can be made before the process group. It is the group's,
-    else the first of `RANK`, `LOCAL_RANK`, `SLURM_PROCID` and MPI's variables.
+    or else the first of these:
+
+    1. `RANK`.
+    2. `LOCAL_RANK`, plus the node's number (`NODE_RANK`, `GROUP_RANK` or `SLURM_NODEID`) times its size
+        (`LOCAL_WORLD_SIZE` or `SLURM_NTASKS_PER_NODE`). Without the size, a later node's ranks may read too low, but
+        never 0.
+    3. `SLURM_PROCID`, `JSM_NAMESPACE_RANK`, `OMPI_COMM_WORLD_RANK`, `PMIX_RANK`, `PMI_RANK`.
+    4. 0, unless a node's number says that this is a later node.
 
     Add it to a handler: a filter on a logger does not see the records of that logger's children. It is also a
     `filter` for a loguru sink, and a structlog processor.

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from benchmarks import collectives, device_path, scaling
+from benchmarks.__main__ import SECTIONS, read_sections, write_sections
 from benchmarks.measure import Machine, beside_stock, peak_bytes
 from tests.hardware import only
 
@@ -41,3 +42,11 @@ def test_on_the_device_path_all_contenders_give_our_result(hardware):
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="an older fake backend may leave an all-to-all's output unset")
 def test_the_fake_backend_runs_a_thousand_ranks():
     assert "| 1024 |" in device_path.host_time(quick=True)
+
+
+def test_the_page_names_the_hardware_only_where_it_changes(tmp_path):
+    hardware = "*A.*", "*A.*", "*B.*", "*A.*"
+    sections = {title: f"{each}\n\nOn {title}." for title, each in zip(SECTIONS.values(), hardware, strict=False)}
+    write_sections(page := tmp_path / "page.md", sections)
+    assert [line for line in page.read_text().splitlines() if line.startswith("*")] == ["*A.*", "*B.*", "*A.*"]
+    assert read_sections(page) == sections

@@ -19,7 +19,7 @@ _CHANGED: list[str] = []
 
 @dataclass(frozen=True)
 class Patch:
-    """One kind of change, declared at the top of the module that makes it. The fields are a row of the manual."""
+    """One kind of change, declared at the top of the module that makes it. The manual lists `what` and `during`."""
 
     what: str
     during: str
@@ -139,5 +139,5 @@ def patched() -> list[str]:
 
 def table() -> str:
     """Return the manual's table of patches."""
-    rows = sorted(f"| {patch.what} | {patch.during} | {patch.why} |" for patch in _DECLARED.values())
-    return "\n".join(["| what | while | why |", "|---|---|---|", *rows])
+    rows = sorted(f"| {patch.what} | {patch.during} |" for patch in _DECLARED.values())
+    return "\n".join(["| what | while |", "|---|---|", *rows])

@@ -40,8 +40,11 @@ class Optimization:
         stage: When `apply` runs: `"module"` before DDP wraps the module, `"gradients"` after that, and
             `"optimizer"` after `configure_optimizers`.
         after: Techniques that must be applied first, if they are in the plan.
-        before: Techniques that must be applied later, if they are in the plan.
+        before: Techniques that must be applied later, if they are in the plan. A cycle is an error.
         conflicts: A reason for each technique or flag that this one cannot go with. One side declaring it is enough.
+            The flags are `precision` (any but `"32-true"`), `loss_scaling`, `half_weights`, `accumulate_grad_batches`,
+            `sync_batchnorm`, `manual_optimization`, `static_graph`, `ddp_comm_hook`, `ddp_comm_wrapper` and
+            `model_averaging_period`.
         cautions: Likewise, for combinations that work but deserve a warning.
     """
 

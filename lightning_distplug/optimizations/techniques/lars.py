@@ -27,8 +27,9 @@ class LARS(Optimization):
         trust_coefficient: The paper's eta. At rate 1, a step moves a tensor by this share of its norm.
         adapt_1d: `False` leaves biases and normalisation weights unscaled, as self-supervised recipes do. It
             defaults to what `recipe` does: `True` for the paper, `False` for MoCo v3.
-        recipe: `"paper"`, or `"moco_v3"`. That applies the rate after the momentum, divides by the norm of the
-            gradient with the decay added, and does not decay the tensors that it leaves unscaled.
+        recipe: `"paper"` puts the rate into the momentum, and divides by `norm(g) + decay * norm(w)`. `"moco_v3"`
+            applies the rate after the momentum, as torch's SGD does, divides by `norm(g + decay * w)`, and does not
+            decay the tensors that it leaves unscaled.
     """
 
     trust_coefficient: float = 0.001
