@@ -17,6 +17,7 @@ from lightning_distplug.collectives.payload.subclasses import with_metadata
 from lightning_distplug.collectives.payload.tree import Tree
 from lightning_distplug.outputs.column import Column, Summary
 from lightning_distplug.outputs.lists import count_rows, is_rows
+from lightning_distplug.outputs.rows import take
 from lightning_distplug.outputs.sample_order import Origin
 from lightning_distplug.outputs.subclass_rows import metadata_of_all
 
@@ -113,7 +114,7 @@ class Outputs:
         if rows is None or summary.kinds == {"None"}:
             return None
         if order is not None:
-            rows = [rows[index] for index in order.tolist()] if isinstance(rows, list) else rows[order]
+            rows = take(rows, order)
         return refilled(summary.empty, rows) if isinstance(summary.empty, list) else with_metadata(rows, metadata)
 
     def _join_parts(self, channel: Channel, dst: Dst, path: str) -> list[Any]:

@@ -10,7 +10,8 @@ from lightning_distplug.data.fingerprint import Fingerprint
 from lightning_distplug.outputs.parquet.folder import LATEST, Folder, Manifest, loader_of
 from lightning_distplug.outputs.parquet.forms import UNKNOWN, merged
 from lightning_distplug.outputs.parquet.survey import own_files, survey
-from lightning_distplug.outputs.parquet.tables import INDEX, ROOT, Layout, concatenate, rebuild, take
+from lightning_distplug.outputs.parquet.tables import INDEX, ROOT, Layout, concatenate, rebuild
+from lightning_distplug.outputs.rows import take
 
 
 def read_folder(folder: Folder) -> list[Any]:

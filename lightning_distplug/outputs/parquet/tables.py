@@ -30,6 +30,7 @@ from lightning_distplug.outputs.parquet.forms import (
     path_to,
     refuse_attributes,
 )
+from lightning_distplug.outputs.rows import take
 
 ROOT = "outputs"
 INDEX = "index"
@@ -152,12 +153,6 @@ def rebuild(form: Form, leaves: dict[str, Any], path: str = ROOT) -> Any:
     if form.kind not in RECORDS:
         return leaves.get(path)
     return build_record(form, [rebuild(child, leaves, at) for _, at, child in form.entries(path)])
-
-
-def take(values: Any, rows: np.ndarray) -> Any:
-    if len(rows) and (np.diff(rows) == 1).all():
-        return values[rows[0] : rows[-1] + 1]
-    return [values[row] for row in rows.tolist()] if is_rows(values) else values[rows]
 
 
 def concatenate(pieces: Sequence[Any]) -> Any:
