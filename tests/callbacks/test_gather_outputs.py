@@ -1,4 +1,6 @@
 import dataclasses
+import os
+import time
 from collections import namedtuple
 from functools import partial
 
@@ -75,7 +77,8 @@ def test_samplers_workers_and_loaders_that_do_not_batch(strategy):
         ]
         assert_same(gathered(rich, data, strategy), [everything(13)] * 3)
 
-    run_ranks(3, check)
+    # A worker that is forked just as gloo lets go of one of Lightning's tensors never starts, in Python 3.10.13.
+    run_ranks(3, check, prepare=lambda *_: os.register_at_fork(before=lambda: time.sleep(0.05)))
     check()
 
 

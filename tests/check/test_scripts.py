@@ -65,4 +65,5 @@ def test_a_killed_caller_leaves_no_process_and_no_folder(tmp_path, scratch):
             time.sleep(0.1)
         job.process.kill()
         job.wait(30)
-    assert not list((tmp_path / "scratch").iterdir())
+    # Older torch makes a folder of its own when it is imported, which only a normal exit removes.
+    assert not [each for each in (tmp_path / "scratch").iterdir() if not any(each.glob("_remote_module_*"))]

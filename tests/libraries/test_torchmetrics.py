@@ -40,6 +40,8 @@ NEVER_TRIED = {
         LearnedPerceptualImagePatchSimilarity""",
     "it covers a rank's last steps, which are not one device's": "Running RunningMean RunningSum",
 }
+if tm.__version__.startswith("1.6."):
+    NEVER_TRIED["it is a mean over batches, so it changes with their size on one device too"] = "MeanIoU"
 SKIPPED = {
     **NEVER_TRIED,
     "it is a base class": "Metric BaseAggregator",
@@ -100,7 +102,7 @@ def catalogue():
     forms, found, skipped = inputs(), {}, set()
     for package in PACKAGES.split():
         for name, cls in inspect.getmembers(getattr(tm, package), inspect.isclass):
-            if not issubclass(cls, tm.Metric) or "task" in inspect.signature(cls.__new__).parameters:
+            if tm.Metric not in cls.__mro__ or "task" in inspect.signature(cls.__new__).parameters:
                 continue  # the second only chooses among other classes
             for number, form in enumerate([] if name in names_in(NEVER_TRIED) else forms):
                 if package == "audio" and not (torch.is_tensor(form[0]) and form[0].ndim >= AUDIO_AXES.get(name, 2)):

@@ -40,4 +40,7 @@ def sim_accelerator(lightning):
     ddp = lightning.strategies.DDPStrategy
     device_ids = ddp.determine_ddp_device_ids
     ddp.determine_ddp_device_ids = lambda self: None if self.root_device == DEVICE else device_ids(self)
+    # Lightning 2.5 takes gloo for any device but CUDA.
+    backend = ddp._get_process_group_backend
+    ddp._get_process_group_backend = lambda self: backend(self) if self.root_device != DEVICE else "simccl"
     return SimAccelerator
