@@ -12,6 +12,7 @@ collect_ignore = ["simgpu"]  # importing it would load the simulated device into
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+torch.set_num_threads(1)  # the other cores run ranks
 
 
 def pytest_runtest_setup(item):

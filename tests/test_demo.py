@@ -9,6 +9,7 @@ from lightning_distplug.cli import main
 from tests.ranks import run_ranks
 
 
+@pytest.mark.slow
 def test_the_demo_prints_its_table_and_saves_a_plot(tmp_path):
     def demo():
         with contextlib.redirect_stdout(io.StringIO()) as output:

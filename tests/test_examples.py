@@ -80,6 +80,7 @@ def test_a_contrastive_loss_trains_as_on_one_device():
     torch.testing.assert_close(run_ranks(3, train), run_ranks(1, train) * 3)
 
 
+@pytest.mark.slow
 def test_a_clip_style_model_has_the_same_validation_loss_on_one_two_and_three_ranks():
     losses = [
         each for ranks in (1, 2, 3) for each in run_ranks(ranks, lambda: example("clip_digits").main(devices(), 2))

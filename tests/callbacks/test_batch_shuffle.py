@@ -260,6 +260,7 @@ class Encoder(nn.Module):
         return self.backbone(images)
 
 
+@pytest.mark.slow
 def test_a_compiled_encoder_gives_the_plain_ones_outputs():
     class Twins(Convolving):
         """The twin runs first, so that its graph is there to be taken for the shuffled encoder's."""

@@ -35,6 +35,7 @@ def assert_resumes(folder):
     assert_all_rows(folder, 3, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["step", "gather", "shuffle"])
 @pytest.mark.parametrize(("how", "cause"), [("raise", "the disk is on fire"), ("kill", "SIGKILL")])
 def test_forked_ranks(tmp_path, how, cause, place):

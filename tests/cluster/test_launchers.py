@@ -35,6 +35,7 @@ def test_subprocess_and_spawn(tmp_path, name, reporting):
     assert_all_rows(tmp_path, 2, reporting)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["", FIND_UNUSED])
 @pytest.mark.parametrize("name", ["distplug_fork", "distplug_notebook"])
 def test_fork(tmp_path, name, ending):

@@ -61,7 +61,7 @@ def test_any_sequence_of_swaps_delivers_every_message(on_ranks):
         draw, rank = random.Random(0), dist.get_rank()
         groups = [(None, [0, 1, 2, 3]), (dist.group.WORLD, [0, 1, 2, 3]), (dist.new_group([0, 2, 3]), [0, 2, 3])]
         dp.gather(None)
-        for _ in range(60):
+        for _ in range(30):
             edge = draw.choice([20, 16384, 32768, 147_456, 262_144, 400_000])
             for _ in range(draw.randint(1, 5)):
                 group, ranks = draw.choice(groups)

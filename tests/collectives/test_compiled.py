@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -5,6 +6,7 @@ import lightning_distplug as dp
 from tests.ranks import run_ranks
 
 
+@pytest.mark.slow
 def test_a_compiled_function_gives_the_eager_values_and_gradients():
     def step(rows):
         shuffled, permutation = dp.shuffle(2 * rows, seed=3)

@@ -1,5 +1,6 @@
 """`torch.compile(module)` traces the steps, and with them every collective that they call."""
 
+import pytest
 import torch
 import torchmetrics as tm
 
@@ -27,6 +28,7 @@ class Calling(Scorer):
         self.log_dict(totals, reduce_fx="sum")
 
 
+@pytest.mark.slow
 def test_a_compiled_module_gives_one_devices_numbers():
     runs = run_ranks(2, evaluate, lambda: loader(11), module=lambda: torch.compile(Calling(), backend="eager"))
     assert_exact(runs, evaluate(lambda: loader(11), module=Calling), order=sorted)

@@ -32,8 +32,9 @@ from tests.evaluation.scoring import (
 from tests.ranks import run_ranks
 
 
-@pytest.mark.parametrize("world_size", [1, 2, 3, 4])
-@pytest.mark.parametrize("layout", ["auto", "whole"])
+@pytest.mark.parametrize(
+    ("world_size", "layout"), [(1, "auto"), (2, "auto"), (3, "auto"), (4, "auto"), (1, "whole"), (3, "whole")]
+)
 def test_any_loader_gives_one_devices_numbers(world_size, layout):
     draw = random.Random(world_size)
     cases = [

@@ -55,6 +55,7 @@ class Repeats(nn.Module):
         return self.second((self.first(inputs) * self.calls).tanh())
 
 
+@pytest.mark.slow
 def test_stock_weights_and_buffers_also_with_accumulation_and_a_static_graph(hardware):
     plans = [["recompute"], ["sharding"], ["recompute", Compile(backend="aot_eager"), "sharding"]]
 

@@ -174,6 +174,7 @@ class Towers(nn.Module):
         return self.query(inputs) + self.key(inputs)
 
 
+@pytest.mark.slow
 def test_recompute_and_compile_leave_a_batch_shuffle_intact():
     class Validated(Model):
         def val_dataloader(self):

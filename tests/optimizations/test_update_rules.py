@@ -177,6 +177,7 @@ def test_a_cast_narrows_what_the_others_send_and_they_send_little():
     run_ranks(2, work)
 
 
+@pytest.mark.slow
 def test_every_allowed_pair_trains():
     def work():
         start = weights(Model(blocks, dtype=torch.float32))

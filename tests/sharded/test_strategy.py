@@ -110,6 +110,7 @@ def test_on_a_device_each_rank_holds_its_part_and_says_so(hardware):
         model = LM()
         if hardware.simulated:  # FSDP needs streams, and cannot move parameters to a third party's device
             vars(torch.sim).update({name: getattr(torch.cpu, name) for name in _STREAMS})
+            torch.cpu.Stream.stream_id = torch.cpu.Stream.device_index = torch.cpu.Stream.device_type = 0
             model.to(hardware.device)
             model.net.head.weight = model.net.embed.weight
         model.net.head.weight.data += dist.get_rank()

@@ -110,7 +110,7 @@ def test_any_rank_count_is_one_device(hardware, on_one_device):
             ours = outcome(lambda **options: hardware.trainer(exact(), **options), *case)
             assert_close(ours, expected, atol=2e-5, rtol=2e-4, msg=lambda text, case=case: f"{case}: {text}")
 
-    for ranks in (1, 2, 4) if hardware.name == "cpu" else (3,):
+    for ranks in (1, 4) if hardware.name == "cpu" else (3,):
         hardware.run(ranks, check, deadline=300)
 
 

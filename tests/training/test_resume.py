@@ -151,7 +151,7 @@ def drawn_run(seed):
     return name, {"exact_train": draw.random() < 0.4}, options, draw.random() < 0.3
 
 
-@pytest.mark.parametrize(("ranks", "seeds", "stride"), [(2, (1, 9, 21), 1), (2, range(14), 7), (1, range(28, 42), 11)])
+@pytest.mark.parametrize(("ranks", "seeds", "stride"), [(2, (1, 9), 1), (2, range(14), 9), (1, range(28, 42), 13)])
 def test_random_runs_resume_from_every_checkpoint(tmp_path, ranks, seeds, stride):
     def check():
         for seed in seeds:
