@@ -184,9 +184,9 @@ def uneven_cost(machine: Machine, quick: bool) -> str:
 
 def run(devices: str, quick: bool) -> str:
     machine = Machine(devices)
-    return f"""One training step on even data, with {BATCH} samples on each rank. What we add is
+    return f"""One training step on even data, with {BATCH} samples on each rank and one logged value. What we add is
 [fixed](training.md#what-a-step-costs). The hooks are the module's `on_train_batch_start` and `on_train_batch_end`.
-A ratio is the median over short epochs, each beside one of stock's. An epoch counts with its mean step.
+A ratio is the median over short epochs' mean steps, each beside one of stock's.
 
 {even_cost(machine, quick)}
 
