@@ -149,7 +149,7 @@ def run(devices: str = "cpu", quick: bool = False) -> str:
             "Distance from the one-device score on the worst rank, for an untrained MLP on 101 digits in batches of 8:",
             errors(machine, quick),
             "Time of a whole `trainer.validate` of about 100 batches of 64 a rank. The model is a small MLP, so any "
-            "overhead shows. A ratio is the median of the rounds' ratios.",
+            "overhead shows. Our gain is from a cheaper `self.log`. A ratio is the median over rounds.",
             cost(machine, quick),
             "`GatherOutputs`, with rows of 64 floats and an id:",
             outputs(machine, quick),
