@@ -3,18 +3,21 @@ PYTHON ?= python3
 VENV ?= .venv
 GPUS ?= cuda
 
-.PHONY: demo test test-slow test-frameworks test-gpu coverage bench docs
+.PHONY: demo test test-slow test-all test-frameworks test-gpu coverage bench docs
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed-demo
 	$(VENV)/bin/distplug demo
 
 test: $(VENV)/installed-test
-	$(VENV)/bin/python -m pytest --numprocesses 2 -m "not slow"
+	$(VENV)/bin/python -m pytest --numprocesses 2 -m "not slow and not exhaustive"
 
-# Real launchers, pretrained models and compilers.
+# Real launchers, pretrained models, compilers and other long tests.
 test-slow: $(VENV)/installed-test
-	$(VENV)/bin/python -m pytest --numprocesses 2 -m slow
+	$(VENV)/bin/python -m pytest --numprocesses 2 -m "slow and not exhaustive"
+
+test-all: $(VENV)/installed-test
+	$(VENV)/bin/python -m pytest --numprocesses 2
 
 # These pull in torchvision, which needs PyPI's build of torch.
 test-frameworks: $(VENV)/installed-test

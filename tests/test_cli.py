@@ -165,6 +165,7 @@ def run(*arguments):
         return DistPlugCLI(args=[*map(str, arguments), "--trainer.enable_progress_bar=false"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.name)
 def test_an_example_runs_and_the_config_that_it_saves_gives_the_same_result(config):
     def fit_twice():
@@ -183,6 +184,7 @@ def test_an_example_runs_and_the_config_that_it_saves_gives_the_same_result(conf
     assert run_ranks(2, fit_twice) == [(DistPlugStrategy, 12, 29 if config.name == "options.yaml" else None)] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("subcommand", ["validate", "test", "predict"])
 def test_the_other_subcommands(subcommand):
     def evaluate(devices):

@@ -165,6 +165,7 @@ def test_without_a_host_group_all_ranks_fall_back_and_one_warns(hardware):
     assert others == [[], []]
 
 
+@pytest.mark.slow
 @only("sim")
 def test_the_host_group_waits_as_long_as_its_group_and_no_longer(hardware):
     def check():

@@ -76,6 +76,7 @@ def test_slurms_requeue_signal_in_validation_saves_every_ranks_state(tmp_path):
     assert results == [[(True, False, 2)] * 4, [(False, False, 2)] * 4]
 
 
+@pytest.mark.slow
 def test_a_rank_with_much_more_work_runs_none_into_the_timeout(tmp_path):
     class Slow(pl.LightningModule):
         def validation_step(self, batch):

@@ -8,6 +8,7 @@ import warnings
 from functools import partial
 
 import lightning.pytorch as pl
+import pytest
 import torch
 import torchmetrics as tm
 import torchmetrics.clustering
@@ -149,6 +150,7 @@ class Everything(pl.LightningModule):
         self.results["CatMetric"] = self.results["CatMetric"].flatten().sort().values  # in rank order, as under stock
 
 
+@pytest.mark.slow
 def test_the_catalogue():
     warnings.simplefilter("ignore")
     found, skipped = catalogue()

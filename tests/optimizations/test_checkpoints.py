@@ -57,6 +57,7 @@ def resume_warnings(model, plan, path="saved.ckpt", on=None):
     return " ".join(text for text in texts if text.startswith(("Resuming from", "powersgd")))
 
 
+@pytest.mark.slow
 def test_resuming_equals_the_uninterrupted_run(hardware):
     def work():
         for plan in PLANS[:5:2] if hardware.simulated else PLANS:  # one for each reducer

@@ -199,6 +199,7 @@ def test_what_cannot_be_recomputed_is_reported():
     run_ranks(1, work)
 
 
+@pytest.mark.slow
 def test_names_keys_and_copies_during_a_fit_and_nothing_left_after_it():
     class Inspect(pl.Callback):
         def on_train_batch_end(self, trainer, model, *_):

@@ -189,6 +189,7 @@ class Pair(Model):
         second.step()
 
 
+@pytest.mark.slow
 def test_several_optimizers():
     unused = {"find_unused_parameters": True}
 

@@ -78,6 +78,7 @@ LOADERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_random_files_are_lost_and_exactly_their_samples_are_computed_again(ranks):
     def check():

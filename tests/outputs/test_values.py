@@ -114,6 +114,7 @@ def test_a_value_comes_back_as_it_is_gathered(name):
     compare("out", VALUES[name], 13)
 
 
+@pytest.mark.slow
 def test_every_value_on_three_ranks():
     run_ranks(3, lambda: [compare(name, function, 13) for name, function in VALUES.items()])
 

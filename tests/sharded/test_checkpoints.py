@@ -61,6 +61,7 @@ def saved():
         yield folder, expected
 
 
+@pytest.mark.slow
 @needs_fsdp
 def test_a_run_goes_on_in_mid_epoch_on_another_mesh(saved):
     def resume(mesh, sources):

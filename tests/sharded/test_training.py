@@ -204,6 +204,7 @@ def test_every_rank_has_one_devices_result(mesh):
     assert_as_on_one_device(mesh, CASES)
 
 
+@pytest.mark.slow
 @needs_fsdp
 def test_rarer_runs_under_the_automatic_sharding():
     cases = a_backbone_that_is_unfrozen, a_skip_ahead_of_a_raw_call, skipped_micro_batches_that_log

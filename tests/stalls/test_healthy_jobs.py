@@ -25,6 +25,7 @@ def our_threads():
     return sorted(thread.name for thread in threading.enumerate() if thread.name.startswith("distplug-stalls"))
 
 
+@pytest.mark.slow
 def test_a_rank_that_moves_while_the_other_waits():
     """Each of the four phases outlasts `stall_after`."""
 
@@ -99,6 +100,7 @@ def counting_proxy(port, sent):
     return server.getsockname()[1]
 
 
+@pytest.mark.slow
 def test_steps_send_nothing_to_the_store():
     sent, totals = [], []
 

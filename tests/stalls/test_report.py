@@ -63,6 +63,7 @@ def test_any_job_fits_on_one_screen_and_each_rank_is_counted_once(seed):
     assert counted == 1024
 
 
+@pytest.mark.slow
 def test_a_report_on_1024_ranks():
     ((report, _),) = run_ranks(1, report_on_simulated_ranks, 1024, backend=None)
     assert fits_one_screen(report)

@@ -186,6 +186,7 @@ def freezing(rank, freeze, *patterns):
     return run_on_tcp(3, fit)[rank]
 
 
+@pytest.mark.slow
 # The store's server needs no GIL, so it still works when its host is held in C.
 @pytest.mark.parametrize(("rank", "freeze", "others"), [(0, hold_the_gil, "1-2"), (1, stop_this_process, "0, 2")])
 def test_a_frozen_rank(rank, freeze, others):

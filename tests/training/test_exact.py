@@ -202,6 +202,7 @@ class Counted:
         return ROWS[index]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loader", "options"),
     [

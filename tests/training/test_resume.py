@@ -151,6 +151,7 @@ def drawn_run(seed):
     return name, {"exact_train": draw.random() < 0.4}, options, draw.random() < 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "seeds", "stride"), [(2, (1, 9), 1), (2, range(14), 9), (1, range(28, 42), 13)])
 def test_random_runs_resume_from_every_checkpoint(tmp_path, ranks, seeds, stride):
     def check():
@@ -266,6 +267,7 @@ class Finetunes(Model):
         return torch.optim.SGD([each for each in self.parameters() if each.requires_grad], 0.1, momentum=0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make_callback",
     [

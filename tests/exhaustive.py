@@ -1,0 +1,31 @@
+"""Costly cases that only `make test-all` runs. CI runs another case of each of these tests."""
+
+# By test, a pattern for the start of its case's id.
+CASES = {
+    "test_a_resume_on_another_rank_count_goes_on_with_the_next_batch": "DataLoader",
+    "test_an_example_runs_and_the_config_that_it_saves_gives_the_same_result": "minimal",
+    "test_any_loader_gives_one_devices_numbers": "4",
+    "test_any_rank_count_gives_one_devices_weights_and_logged_values": "2",
+    "test_any_rank_count_is_one_device": "sim",
+    "test_dgc": "cpu",
+    "test_each_sample_is_trained_on_once_unless_the_split_is_turned_off": "2",
+    "test_each_step_is_the_mean_over_its_batches": "cpu",
+    "test_every_rank_has_one_devices_result": "2x1|1x2",
+    "test_fit_on_two_ranks_with_a_model_in_the_current_directory": "module",
+    "test_fork": "distplug_notebook-_|distplug_fork-]",
+    "test_forked_ranks": "raise.*(gather|shuffle)|kill.*(step|shuffle)",
+    "test_lars_and_lamb_follow_a_schedule_through_zero": "sim",
+    "test_on_other_rank_counts_each_sample_of_the_epoch_is_seen_once": ".*strategy[135]",
+    "test_parameters_that_are_unfrozen_frozen_or_added_get_one_devices_updates": "cpu-1|sim-2",
+    "test_powersgd": "cpu",
+    "test_random_files_are_lost_and_exactly_their_samples_are_computed_again": "1",
+    "test_random_modules": "2",
+    "test_random_runs": "2",
+    "test_random_runs_resume_from_every_checkpoint": "1",
+    "test_resuming_equals_the_uninterrupted_run": "sim",
+    "test_stock_weights_and_buffers_also_with_accumulation_and_a_static_graph": "sim",
+    "test_subprocess_and_spawn": "distplug-",
+    "test_subprocess_ranks": "kill",
+    "test_weights_steps_and_validation_points": "1",
+    "test_with_logging_set_up_under_the_main_guard": "(?!.*spawn)",
+}
