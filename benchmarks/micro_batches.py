@@ -25,7 +25,7 @@ import lightning_distplug as dp
 from benchmarks.measure import Machine, beside_stock, ms, now, peak_bytes, table, times_by_round, worst
 from benchmarks.training import images, make_net
 from lightning_distplug.data.cuts import Cutter
-from lightning_distplug.training.exact import parts_of
+from lightning_distplug.training.feeding.global_batches import parts_of
 from tests.ranks import QUIET
 
 GLOBAL_BATCH, MICRO_BATCH, WORDS, MOST_TOKENS = 64, 8, 4096, 256

@@ -24,7 +24,7 @@ from lightning_distplug.compat.patches import Patch
 from lightning_distplug.compat.trainer_state import convert_to_tensors, in_training_batch
 from lightning_distplug.component import Component, Groups
 from lightning_distplug.evaluation.all_gather import all_gather, all_gather_in_step
-from lightning_distplug.evaluation.run import ExactEvaluation, Options
+from lightning_distplug.evaluation.run import EvaluationOptions, ExactEvaluation
 from lightning_distplug.lockstep.calls import Calls
 from lightning_distplug.lockstep.signals import Signals
 from lightning_distplug.lockstep.stand_in import is_stand_in
@@ -40,7 +40,7 @@ Proceed = Callable[..., Any]
 
 
 class Evaluation(Component):
-    def __init__(self, trainer: pl.Trainer, groups: Groups, signals: Signals, options: Options) -> None:
+    def __init__(self, trainer: pl.Trainer, groups: Groups, signals: Signals, options: EvaluationOptions) -> None:
         super().__init__(trainer, groups)
         self._signals, self._options = signals, options
         self._evaluation: ExactEvaluation | None = None

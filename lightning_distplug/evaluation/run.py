@@ -31,14 +31,15 @@ from lightning_distplug.evaluation.same_samples import SameSamples
 from lightning_distplug.lockstep.calls import Calls
 from lightning_distplug.lockstep.heartbeat import Heartbeat
 from lightning_distplug.lockstep.layers import Layers
+from lightning_distplug.lockstep.lending import lend, spare
 from lightning_distplug.lockstep.peers import Peers
 from lightning_distplug.lockstep.signals import Signals
-from lightning_distplug.lockstep.stand_in import StandIns, lend, spare
+from lightning_distplug.lockstep.stand_in import StandIns
 from lightning_distplug.lockstep.sync_points import Phase, Position, Stage, SyncPoints
 from lightning_distplug.warn_once import WarnOnce
 
 
-class Options(NamedTuple):
+class EvaluationOptions(NamedTuple):
     eval_batches: str
     exact_predict: bool
     shard_streams: bool
@@ -56,7 +57,7 @@ class ExactEvaluation:
     _stand_ins: StandIns
     _random_before: list[dict[str, int]]
 
-    def __init__(self, groups: Groups, signals: Signals, options: Options, loop: ObservedLoop) -> None:
+    def __init__(self, groups: Groups, signals: Signals, options: EvaluationOptions, loop: ObservedLoop) -> None:
         self._loop, self._signals, self._until_teardown = loop, signals, ExitStack()
         channel = self._channel = Channel(groups.control)
         self._groups, self._data = groups, Channel(groups.data)

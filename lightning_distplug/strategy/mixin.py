@@ -18,7 +18,7 @@ from lightning_distplug.component import Component, Groups
 from lightning_distplug.devices.errors import DeviceError, quote
 from lightning_distplug.devices.grammar import DevicesInput, parse_devices
 from lightning_distplug.evaluation.component import Evaluation
-from lightning_distplug.evaluation.run import Options
+from lightning_distplug.evaluation.run import EvaluationOptions
 from lightning_distplug.lockstep.failures import Failures
 from lightning_distplug.lockstep.signals import Signals
 from lightning_distplug.stalls.component import StallReport
@@ -26,7 +26,7 @@ from lightning_distplug.strategy.options import read_choice, read_count, read_fl
 from lightning_distplug.strategy.placement import early_devices, place
 from lightning_distplug.submodules.selection import Selector
 from lightning_distplug.training.component import Training
-from lightning_distplug.training.options import Options as TrainingOptions
+from lightning_distplug.training.options import TrainingOptions
 
 if TYPE_CHECKING:
     _Strategy = ParallelStrategy
@@ -126,7 +126,7 @@ class DistPlugMixin(_Strategy):
             )
             components.append(Training(trainer, groups, signals, training, self._common_parameters))
         if self.exact_eval:
-            options = Options(self.eval_batches, self.exact_predict, bool(self.shard_streams))
+            options = EvaluationOptions(self.eval_batches, self.exact_predict, bool(self.shard_streams))
             components.append(Evaluation(trainer, groups, signals, options))
         return components
 

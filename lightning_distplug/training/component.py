@@ -18,11 +18,11 @@ from lightning_distplug.compat.training_loops import (
 from lightning_distplug.compat.training_step import step_through_ddp
 from lightning_distplug.component import Component, Groups
 from lightning_distplug.lockstep.signals import Signals
-from lightning_distplug.training import checkpoint as checkpoints
-from lightning_distplug.training.graph import require_all_gradients
-from lightning_distplug.training.options import Options
-from lightning_distplug.training.run import Lockstep
-from lightning_distplug.training.step_calls import uneven_all_gather
+from lightning_distplug.training.gradients.graph import require_all_gradients
+from lightning_distplug.training.gradients.step_calls import uneven_all_gather
+from lightning_distplug.training.loop import Lockstep
+from lightning_distplug.training.options import TrainingOptions
+from lightning_distplug.training.resume import checkpoint as checkpoints
 
 Proceed = Callable[..., Any]
 
@@ -33,7 +33,7 @@ class Training(Component):
         trainer: pl.Trainer,
         groups: Groups,
         signals: Signals,
-        options: Options,
+        options: TrainingOptions,
         common_parameters: Callable[[], dict[str, Tensor]],
     ) -> None:
         super().__init__(trainer, groups)

@@ -14,7 +14,7 @@ from lightning_distplug.component import Groups
 from lightning_distplug.lockstep.rounds import Round
 from lightning_distplug.lockstep.signals import TERMINATE, Signals
 from lightning_distplug.metrics.step_values import StepValues
-from lightning_distplug.training.whole_streams import Reading, require_same_streams
+from lightning_distplug.training.feeding.split_streams import Reading, require_same_streams
 
 
 class Decisions:

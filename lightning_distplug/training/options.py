@@ -9,7 +9,7 @@ from lightning_distplug.data.lengths import lengths_of
 from lightning_distplug.submodules.selection import Selector
 
 
-class Options(NamedTuple):
+class TrainingOptions(NamedTuple):
     exact: bool
     exact_resume: bool
     shard_streams: bool | None

@@ -16,7 +16,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchmetrics import CatMetric, MeanMetric
 
 import lightning_distplug as dp
-from lightning_distplug.training.checkpoint import KEY
+from lightning_distplug.training.resume.checkpoint import KEY
 from tests.ranks import RankFailure, run_ranks
 from tests.slurm import REQUEUE, Slurm, mocked_scontrol
 from tests.training.support import (

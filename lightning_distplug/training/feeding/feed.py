@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.lockstep.lending import lend, spare
 from lightning_distplug.lockstep.rounds import Round
-from lightning_distplug.lockstep.stand_in import lend, spare
 
 # What a rank foresees of the next step.
 NO_BATCH, LAST_BATCH, MORE_BATCHES, SOME_BATCH = range(4)

@@ -28,8 +28,8 @@ from lightning_distplug.data.lengths import lengths_of
 from lightning_distplug.data.random_state import RandomState
 from lightning_distplug.data.seeded import SeededDataset, SeededKeys
 from lightning_distplug.data.shard import original_of
-from lightning_distplug.training.options import Options
-from lightning_distplug.training.passes import BasePass
+from lightning_distplug.training.feeding.passes import BasePass
+from lightning_distplug.training.options import TrainingOptions
 
 _CALL = "exact_train"
 _STEPS_AT_ONCE = 32
@@ -110,7 +110,7 @@ class GlobalBatchFeed:
         obstacle: Why the loaders' batches cannot be dealt by their indices.
     """
 
-    def __init__(self, trainer: pl.Trainer, channel: Channel, data: Channel, options: Options) -> None:
+    def __init__(self, trainer: pl.Trainer, channel: Channel, data: Channel, options: TrainingOptions) -> None:
         self._trainer, self._channel, self._data, self._options = trainer, channel, data, options
         self.order = Order()
         self.restored = False

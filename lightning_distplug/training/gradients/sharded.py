@@ -16,14 +16,14 @@ from lightning_distplug.collectives.agreement import CollectiveError, share
 from lightning_distplug.collectives.group import name_ranks
 from lightning_distplug.compat.sharded import Unit, gradients_of, names_in_graphs, watching_gathers
 from lightning_distplug.data.random_state import RandomState
+from lightning_distplug.lockstep.lending import lend, spare
 from lightning_distplug.lockstep.rounds import Round
-from lightning_distplug.lockstep.stand_in import lend, spare
-from lightning_distplug.training.automatic_steps import AutomaticSteps
 from lightning_distplug.training.batch_norm import buffers_kept
-from lightning_distplug.training.graph import parameters_reached
-from lightning_distplug.training.manual_steps import ManualSteps
-from lightning_distplug.training.steps import Step
-from lightning_distplug.training.weights import loss_in
+from lightning_distplug.training.gradients.automatic import AutomaticSteps
+from lightning_distplug.training.gradients.graph import parameters_reached
+from lightning_distplug.training.gradients.manual import ManualSteps
+from lightning_distplug.training.gradients.runner import Step
+from lightning_distplug.training.gradients.weights import loss_in
 
 _FIRST_LAYER = "the first layer of training_step"
 _SKIPPED_AGAIN = (

@@ -24,9 +24,9 @@ from lightning_distplug.compat.resuming import (
 from lightning_distplug.compat.sharded import holds_gradients_back, is_dtensor, whole
 from lightning_distplug.compat.training_loops import epoch_is_over, is_accumulating
 from lightning_distplug.data.random_state import RandomState, States, without_arrays
-from lightning_distplug.training.loaders import Loaders
+from lightning_distplug.training.feeding.loaders import Loaders
+from lightning_distplug.training.feeding.passes import Position
 from lightning_distplug.training.logged_values import LoggedValues
-from lightning_distplug.training.passes import Position
 
 # What is to happen next. These names are stored.
 START_HOOKS, STEP, VALIDATION, STEP_END, EPOCH_END = "start hooks", "step", "validation", "step end", "epoch end"

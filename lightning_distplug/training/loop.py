@@ -28,23 +28,23 @@ from lightning_distplug.lockstep.peers import Peers
 from lightning_distplug.lockstep.rounds import Round
 from lightning_distplug.lockstep.signals import Signals
 from lightning_distplug.lockstep.stand_in import StandIns
-from lightning_distplug.training.automatic_steps import AutomaticSteps
 from lightning_distplug.training.decisions import Decisions
-from lightning_distplug.training.feed import Feed, Shares
-from lightning_distplug.training.fetching import AgreedFetcher, Fetching
-from lightning_distplug.training.loaders import Loaders
+from lightning_distplug.training.feeding.feed import Feed, Shares
+from lightning_distplug.training.feeding.fetching import AgreedFetcher, Fetching
+from lightning_distplug.training.feeding.loaders import Loaders
+from lightning_distplug.training.gradients.automatic import AutomaticSteps
+from lightning_distplug.training.gradients.manual import ManualSteps
+from lightning_distplug.training.gradients.replicas import require_one_model
+from lightning_distplug.training.gradients.runner import Steps
+from lightning_distplug.training.gradients.sharded import ShardedAutomaticSteps, ShardedManualSteps
 from lightning_distplug.training.logged_values import LoggedValues
-from lightning_distplug.training.manual_steps import ManualSteps
-from lightning_distplug.training.micro_batches import MicroBatches
-from lightning_distplug.training.micro_checks import refuse_conflicts, warn_about_layers
-from lightning_distplug.training.micro_modules import MicroModules
-from lightning_distplug.training.options import Options
-from lightning_distplug.training.places import EPOCH_END, START_HOOKS, STEP, STEP_END, VALIDATION, Places
-from lightning_distplug.training.replicas import require_one_model
-from lightning_distplug.training.resume import Resume
-from lightning_distplug.training.sharded_steps import ShardedAutomaticSteps, ShardedManualSteps
-from lightning_distplug.training.start_hooks import stored_state_kept
-from lightning_distplug.training.steps import Steps
+from lightning_distplug.training.micro_batches.modules import MicroModules
+from lightning_distplug.training.micro_batches.pieces import MicroBatches
+from lightning_distplug.training.micro_batches.refusals import refuse_conflicts, warn_about_layers
+from lightning_distplug.training.options import TrainingOptions
+from lightning_distplug.training.resume.pending import Resume
+from lightning_distplug.training.resume.places import EPOCH_END, START_HOOKS, STEP, STEP_END, VALIDATION, Places
+from lightning_distplug.training.resume.start_hooks import stored_state_kept
 
 # A rank with other values would leave a loop, or enter one, alone.
 _LIMITS = "max_epochs", "min_epochs", "max_steps", "min_steps", "current_epoch", "global_step"
@@ -60,7 +60,7 @@ class Lockstep:
         groups: Groups,
         signals: Signals,
         results: LocalResults,
-        options: Options,
+        options: TrainingOptions,
         common_parameters: Callable[[], dict[str, Tensor]],
     ) -> None:
         channel, data = Channel(groups.control), Channel(groups.data)

@@ -14,12 +14,12 @@ from lightning_distplug.compat.training import in_place_count, to_device
 from lightning_distplug.data.cuts import Pieces
 from lightning_distplug.data.random_state import RandomState
 from lightning_distplug.data.whole_tensors import tensors_of
-from lightning_distplug.lockstep.stand_in import spare
+from lightning_distplug.lockstep.lending import spare
 from lightning_distplug.metrics.reduction import weighted_mean
 from lightning_distplug.training.batch_norm import running_statistics_kept
-from lightning_distplug.training.micro_checks import MODULES_ADVICE, StateWatch
-from lightning_distplug.training.micro_modules import MicroModules
-from lightning_distplug.training.steps import Piece, Steps
+from lightning_distplug.training.gradients.runner import Piece, Steps
+from lightning_distplug.training.micro_batches.modules import MicroModules
+from lightning_distplug.training.micro_batches.refusals import MODULES_ADVICE, StateWatch
 
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}
 

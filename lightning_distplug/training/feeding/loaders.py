@@ -18,10 +18,10 @@ from lightning_distplug.data.cuts import Cut, Pieces
 from lightning_distplug.data.fingerprint import fingerprint_of
 from lightning_distplug.data.plan import even_runs
 from lightning_distplug.data.random_state import PrivateState, RandomState
-from lightning_distplug.training.exact import GlobalBatchFeed
-from lightning_distplug.training.options import Options
-from lightning_distplug.training.passes import Pass
-from lightning_distplug.training.whole_streams import CuttingCollate, Reading, SplitPass
+from lightning_distplug.training.feeding.global_batches import GlobalBatchFeed
+from lightning_distplug.training.feeding.passes import Pass
+from lightning_distplug.training.feeding.split_streams import CuttingCollate, Reading, SplitPass
+from lightning_distplug.training.options import TrainingOptions
 
 
 class Loaders:
@@ -31,7 +31,7 @@ class Loaders:
         is_cut: Whether they yield `Pieces` of global batches.
     """
 
-    def __init__(self, trainer: pl.Trainer, channel: Channel, data: Channel, options: Options) -> None:
+    def __init__(self, trainer: pl.Trainer, channel: Channel, data: Channel, options: TrainingOptions) -> None:
         self._trainer, self._channel, self._data, self._options = trainer, channel, data, options
         self.exact = GlobalBatchFeed(trainer, channel, data, options) if options.exact else None
         self.passes: Sequence[Any] = []

@@ -13,12 +13,13 @@ from lightning_distplug.collectives.participants import among
 from lightning_distplug.compat.process_groups import collective_count
 from lightning_distplug.compat.sharded import own_collective_count
 from lightning_distplug.component import Groups
-from lightning_distplug.lockstep.stand_in import StandIns, spare
+from lightning_distplug.lockstep.lending import spare
+from lightning_distplug.lockstep.stand_in import StandIns
 from lightning_distplug.training.batch_norm import rows_withheld
 from lightning_distplug.training.decisions import Decisions
-from lightning_distplug.training.feed import Shares
-from lightning_distplug.training.graph import drop_nans, drop_nans_of_empty_mean
-from lightning_distplug.training.step_calls import StepCalls
+from lightning_distplug.training.feeding.feed import Shares
+from lightning_distplug.training.gradients.graph import drop_nans, drop_nans_of_empty_mean
+from lightning_distplug.training.gradients.step_calls import StepCalls
 
 Step = Callable[[Any], Any]  # from a batch to what `training_step` returns
 

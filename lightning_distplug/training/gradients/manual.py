@@ -8,9 +8,9 @@ from torch import Tensor
 
 from lightning_distplug.collectives.agreement import CollectiveError, share
 from lightning_distplug.collectives.group import name_ranks
-from lightning_distplug.lockstep.stand_in import lend, spare
-from lightning_distplug.training.steps import END, Step, Steps
-from lightning_distplug.training.weights import share_of_step
+from lightning_distplug.lockstep.lending import lend, spare
+from lightning_distplug.training.gradients.runner import END, Step, Steps
+from lightning_distplug.training.gradients.weights import share_of_step
 
 
 class ManualSteps(Steps):

@@ -14,12 +14,12 @@ from torch import Tensor
 
 from lightning_distplug.collectives.agreement import CollectiveError, preparing, require_same, share
 from lightning_distplug.compat.training_loops import is_accumulating
-from lightning_distplug.lockstep.stand_in import lend, spare
+from lightning_distplug.lockstep.lending import lend, spare
 from lightning_distplug.metrics.reduction import weighted_mean
 from lightning_distplug.training.batch_norm import buffers_kept
-from lightning_distplug.training.graph import blank_loss, is_constant, may_communicate
-from lightning_distplug.training.steps import END, Step, Steps
-from lightning_distplug.training.weights import Accumulation, Count, Items, items_in, loss_in
+from lightning_distplug.training.gradients.graph import blank_loss, is_constant, may_communicate
+from lightning_distplug.training.gradients.runner import END, Step, Steps
+from lightning_distplug.training.gradients.weights import Accumulation, Count, Items, items_in, loss_in
 
 _ITEMS_ADVICE = "Return it from every step, with 0 if there are none."
 _SKIP_ADVICE = "Skip before a step's first collective or after its last, or multiply the loss by 0."

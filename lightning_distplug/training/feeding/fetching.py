@@ -8,8 +8,8 @@ import lightning.pytorch as pl
 from lightning_distplug.compat.training_loops import has_exact_length, has_read_ahead
 from lightning_distplug.data.cuts import Pieces
 from lightning_distplug.data.streams import samples_in
-from lightning_distplug.training.feed import MORE_BATCHES, NO_BATCH, SOME_BATCH, Offer, Shares
-from lightning_distplug.training.loaders import Loaders
+from lightning_distplug.training.feeding.feed import MORE_BATCHES, NO_BATCH, SOME_BATCH, Offer, Shares
+from lightning_distplug.training.feeding.loaders import Loaders
 
 
 class AgreedFetcher:

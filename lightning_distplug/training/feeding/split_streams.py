@@ -15,7 +15,7 @@ from lightning_distplug.compat.loaders import pinned
 from lightning_distplug.data.cuts import Cutter, Pieces
 from lightning_distplug.data.fingerprint import fingerprint_of
 from lightning_distplug.data.random_state import PrivateState, RandomState
-from lightning_distplug.training.passes import BasePass, Pass
+from lightning_distplug.training.feeding.passes import BasePass, Pass
 
 Reading = tuple[int, int]  # how often a rank has asked a stream for a step's batches, and a checksum of what it got
 

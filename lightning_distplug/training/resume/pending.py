@@ -28,9 +28,9 @@ from lightning_distplug.compat.sharded import laid_out_like
 from lightning_distplug.compat.training_loops import forget_loader_states
 from lightning_distplug.data.plan import as_stock
 from lightning_distplug.data.shard import unpadded
-from lightning_distplug.training.loaders import Loaders
-from lightning_distplug.training.passes import Pass, Position, Rest
-from lightning_distplug.training.places import EPOCH_END, START_HOOKS, Places, shape_of
+from lightning_distplug.training.feeding.loaders import Loaders
+from lightning_distplug.training.feeding.passes import Pass, Position, Rest
+from lightning_distplug.training.resume.places import EPOCH_END, START_HOOKS, Places, shape_of
 
 _LIGHTNINGS = "`DistPlugStrategy(exact_resume=False)` resumes as Lightning does, which repeats some samples"
 
