@@ -16,6 +16,7 @@ class TrainingOptions(NamedTuple):
     micro_batch_size: int | None
     micro_batch_modules: Sequence[Selector]
     is_sharded: bool
+    balance: bool = False
 
     def cuts_by_length(self, loaders: Sequence[Any]) -> bool:
         """Warn if the loaders have lengths that cannot be used."""
