@@ -1,5 +1,6 @@
 """What the DDP strategy adds to the mixin: optimisations and its registered names."""
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -20,19 +21,21 @@ if TYPE_CHECKING:
 else:
     _DDPStrategy = object  # each namespace's `DistPlugStrategy` supplies its own
 
-_START_METHODS = {
-    "distplug": "popen",
-    "distplug_spawn": "spawn",
-    "distplug_fork": "fork",
-    "distplug_notebook": "fork",
+# A registered name has one part from each table, and the options of all three parts.
+_NAMES: dict[str, dict[str, Any]] = {
+    "distplug": {},
+    "distplug_exact": {"exact_train": True, "exact_predict": True, "shard_streams": True, "eval_batches": "whole"},
 }
+_LAUNCHER_ENDINGS = {"": "popen", "_spawn": "spawn", "_fork": "fork", "_notebook": "fork"}
+_DDP_ENDINGS = {"": {}, "_find_unused_parameters_true": {"find_unused_parameters": True}}
 
 
 class DDPMixin(DistPlugMixin, _DDPStrategy):
     """Lightning's DDP with exact evaluation, optimisations that are checked to work together, and device strings.
 
-    It is registered as `distplug`, `distplug_spawn`, `distplug_fork` and `distplug_notebook`, each also with the
-    ending `_find_unused_parameters_true`.
+    The name `distplug` gives the defaults. `distplug_exact` gives one device's run on any number of devices: it sets
+    `exact_train`, `exact_predict`, `shard_streams` and `eval_batches="whole"`. Either name may end in `_spawn`, `_fork`
+    or `_notebook`, and then in `_find_unused_parameters_true`.
 
     Args:
         devices: The devices to run on, such as `cuda:0-3`, `4xcpu` or `node-a/cuda:0-3,node-b/cuda:4-7`. If left out,
@@ -50,8 +53,8 @@ class DDPMixin(DistPlugMixin, _DDPStrategy):
         exact_train: Whether the training loader's batch is the global batch, so that any rank count gives one
             device's weights.
         exact_predict: Whether `trainer.predict` returns one device's list on every rank, with its `batch_idx`.
-        shard_streams: Whether to split a stream that every rank reads whole. `None` splits it in training, and in
-            evaluation counts it once.
+        shard_streams: Whether to split a stream that every rank reads whole. `None` never splits one: a training
+            stream that every rank reads whole then stops the run, with an error that asks for `True` or `False`.
         stall_after: The seconds without progress before a report says which rank holds the job up, or `None` for
             no reports.
         exact_resume: Whether a resumed fit goes on with the next batch and each rank's random state. If false, it
@@ -60,6 +63,8 @@ class DDPMixin(DistPlugMixin, _DDPStrategy):
             then give the same model on any rank count.
         micro_batch_modules: Names (with `*` as a wildcard), classes or class names of submodules. If given, the step
             runs once, and only these run on micro-batches.
+        balance: With `micro_batch_size`, whether faster ranks take more of each step's micro-batches. The model stays
+            the same.
         **kwargs: All that `DDPStrategy` takes, such as `find_unused_parameters`, `start_method` and `timeout`.
     """
 
@@ -78,6 +83,7 @@ class DDPMixin(DistPlugMixin, _DDPStrategy):
         exact_resume: bool = True,
         micro_batch_size: int | None = None,
         micro_batch_modules: str | Sequence[str | type[nn.Module]] = (),
+        balance: bool = False,
         **kwargs: Any,
     ) -> None:
         refuse_unknown(list(kwargs), DDPMixin)
@@ -93,6 +99,7 @@ class DDPMixin(DistPlugMixin, _DDPStrategy):
             exact_resume=exact_resume,
             micro_batch_size=micro_batch_size,
             micro_batch_modules=micro_batch_modules,
+            balance=balance,
         )
         self._planner = Planner(optimizations, on_conflict, self)
         self._take_devices(devices)
@@ -127,13 +134,13 @@ class DDPMixin(DistPlugMixin, _DDPStrategy):
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
-        for name, start_method in _START_METHODS.items():
-            for ending, options in (("", {}), ("_find_unused_parameters_true", {"find_unused_parameters": True})):
-                strategy_registry.register(
-                    name + ending,
-                    cls,
-                    description=f"DistPlugStrategy with start_method={start_method!r}{ending.replace('_', ', ', 1)}",
-                    override=True,  # so that this module can be reloaded
-                    start_method=start_method,
-                    **options,
-                )
+        for name, launcher_ending, ddp_ending in itertools.product(_NAMES, _LAUNCHER_ENDINGS, _DDP_ENDINGS):
+            options = {**_NAMES[name], "start_method": _LAUNCHER_ENDINGS[launcher_ending], **_DDP_ENDINGS[ddp_ending]}
+            arguments = ", ".join(f"{option}={value!r}" for option, value in options.items())
+            strategy_registry.register(
+                name + launcher_ending + ddp_ending,
+                cls,
+                description=f"DistPlugStrategy({arguments})",
+                override=True,  # so that this module can be reloaded
+                **options,
+            )

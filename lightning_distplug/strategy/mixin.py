@@ -64,6 +64,7 @@ class DistPlugMixin(_Strategy):
         exact_resume: bool,
         micro_batch_size: int | None,
         micro_batch_modules: Sequence[Selector],
+        balance: bool = False,
     ) -> None:
         self.exact_eval = read_flag("exact_eval", exact_eval)
         self.eval_batches = read_choice("eval_batches", eval_batches, ("auto", "whole", "global"))
@@ -75,6 +76,12 @@ class DistPlugMixin(_Strategy):
         self.exact_resume = read_flag("exact_resume", exact_resume)
         self.micro_batch_size = read_count("micro_batch_size", micro_batch_size)
         self.micro_batch_modules = read_modules("micro_batch_modules", micro_batch_modules)
+        self.balance = read_flag("balance", balance)
+        if balance and micro_batch_size is None:
+            raise ValueError(
+                "balance=True moves micro-batches from slow ranks to fast ones, so it needs `micro_batch_size`. Set "
+                "that and exact_train=True, or leave out `balance`."
+            )
         if self.micro_batch_modules and micro_batch_size is None:
             raise ValueError("micro_batch_modules needs `micro_batch_size`: the samples that they take at a time.")
         if micro_batch_size is not None and not exact_train:
@@ -120,9 +127,14 @@ class DistPlugMixin(_Strategy):
         if self.stall_after is not None:
             components.append(StallReport(trainer, groups, self.stall_after))
         if trainer.state.fn == "fit" and self.uneven_train:
-            micro = self.micro_batch_size, self.micro_batch_modules
             training = TrainingOptions(
-                self.exact_train, self.exact_resume, self.shard_streams, *micro, groups.is_sharded
+                exact=self.exact_train,
+                exact_resume=self.exact_resume,
+                shard_streams=self.shard_streams,
+                micro_batch_size=self.micro_batch_size,
+                micro_batch_modules=self.micro_batch_modules,
+                is_sharded=groups.is_sharded,
+                balance=self.balance,
             )
             components.append(Training(trainer, groups, signals, training, self._common_parameters))
         if self.exact_eval:

@@ -4,6 +4,7 @@ import difflib
 import inspect
 import math
 from collections.abc import Sequence
+from numbers import Integral, Real
 from typing import Any
 
 from lightning.pytorch.strategies import DDPStrategy
@@ -41,15 +42,17 @@ def read_choice(name: str, value: object, choices: Sequence[str]) -> str:
 def read_seconds(name: str, value: object) -> float | None:
     if value is None:
         return None
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise ValueError(f"{name}={value!r} is not a time. Pass a number of seconds above 0, or None to turn it off.")
-    return value
+    return int(value) if isinstance(value, Integral) else float(value)
 
 
 def read_count(name: str, value: object) -> int | None:
-    if value is not None and (type(value) is not int or value < 1):
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
         raise ValueError(f"{name}={value!r} is not a count of samples. Pass a whole number from 1, or None.")
-    return value
+    return int(value)
 
 
 def read_size(name: str, value: object) -> Any:
