@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_distplug.collectives.copies import without_copies
 from lightning_distplug.collectives.gather import gather
 from lightning_distplug.compat.metrics import EXACT_SYNC, ExactSync, states_agree
-from lightning_distplug.compat.muted_metrics import IS_MUTED
+from lightning_distplug.compat.muted_metrics import is_muted
 from lightning_distplug.compat.patches import Patch
 
 _SYNC = Patch(
@@ -36,7 +36,7 @@ def exact_monai_metrics() -> Iterator[None]:
 
 def _unless_muted(stock: Callable[..., None]) -> Callable[..., None]:
     def add(metric: Any, *args: Any, **kwargs: Any) -> None:
-        if not IS_MUTED.get():
+        if not is_muted():
             stock(metric, *args, **kwargs)
 
     return add

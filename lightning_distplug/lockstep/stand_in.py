@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from weakref import WeakSet
 
 import lightning.pytorch as pl
-from torch import nn
 
-from lightning_distplug.compat.muted_metrics import live_metrics, muted
+from lightning_distplug.compat.muted_metrics import muted
 from lightning_distplug.compat.results import unlogged
 
 _STANDING_IN: "WeakSet[pl.Trainer]" = WeakSet()
@@ -28,20 +26,16 @@ class StandIns:
     def __init__(self, trainer: pl.Trainer) -> None:
         self._trainer = trainer
 
-    @cached_property
-    def _metrics(self) -> list[nn.Module]:
-        return live_metrics()
-
     @contextmanager
     def step(self) -> Iterator[None]:
-        """Its logged values and metric updates do not happen, and the output callbacks pass it over."""
+        """Run a stand-in step. Its logged values and metric updates do not happen, and our callbacks ignore it."""
         trainer = self._trainer
         if is_stand_in(trainer):
             yield
             return
         _STANDING_IN.add(trainer)
         try:
-            with unlogged(trainer), muted([*self._metrics, *trainer.lightning_module.modules()]):
+            with unlogged(trainer), muted():
                 yield
         finally:
             _STANDING_IN.discard(trainer)

@@ -15,7 +15,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 import lightning_distplug as dp
 from lightning_distplug.collectives.participants import among
 from lightning_distplug.compat import loaders, metrics, raw_calls, signal_handlers, trainer_state
-from lightning_distplug.compat.muted_metrics import live_metrics, muted
+from lightning_distplug.compat.muted_metrics import muted
 from lightning_distplug.compat.process_groups import collective_count
 from lightning_distplug.compat.run_end import until_run_ends
 from tests.evaluation.scoring import Scorer, loader, make_trainer
@@ -80,7 +80,7 @@ def test_muted_metrics_give_a_batchs_value_and_keep_nothing():
     for place, (ours, oracle, fresh) in enumerate(zip(metrics(), metrics(), metrics(), strict=True)):
         for _ in range(2):
             expected = fresh(*inputs(extra, place))
-            with muted(live_metrics()):
+            with muted():
                 ours.update(*inputs(extra, place))
                 value = ours(*inputs(extra, place))
             assert place == 1 or value == expected
