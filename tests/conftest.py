@@ -1,5 +1,4 @@
 import os
-import re
 from unittest import mock
 
 import hypothesis
@@ -7,7 +6,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests import exhaustive
 from tests.hardware import hardware  # noqa: F401
 
 collect_ignore = ["simgpu"]  # importing it would load the simulated device into this process
@@ -15,12 +13,6 @@ collect_ignore = ["simgpu"]  # importing it would load the simulated device into
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)  # the other cores run ranks
-
-
-def pytest_itemcollected(item):
-    test, _, case = item.name.partition("[")
-    if test in exhaustive.CASES and re.match(exhaustive.CASES[test], case):
-        item.add_marker("exhaustive")
 
 
 def pytest_runtest_setup(item):

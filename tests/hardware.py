@@ -167,8 +167,18 @@ class Cuda(Hardware):
 _KINDS = {kind.name: kind for kind in (Hardware, Simulated, Cuda)}
 
 
-def _parameters(names):
-    return [pytest.param(name, marks=[pytest.mark.cuda] if name == "cuda" else []) for name in names]
+def _parameters(names, exhaustive=None):
+    return [
+        pytest.param(
+            name, marks=[pytest.mark.cuda] * (name == "cuda") + [pytest.mark.exhaustive] * (name == exhaustive)
+        )
+        for name in names
+    ]
+
+
+def exhaustive_on(name):
+    """Run a costly test on all kinds of hardware, but on this kind only in `make test-all`."""
+    return pytest.mark.parametrize("hardware", _parameters(_KINDS, exhaustive=name), indirect=True, scope="module")
 
 
 def only(*names):

@@ -12,6 +12,7 @@ from lightning_distplug import DistPlugStrategy, DistPlugTrainer, RankLogging, r
 from lightning_distplug.cli import DistPlugCLI, main
 from tests.commands import ROOT
 from tests.devices.machines import placed, pretend
+from tests.marks import exhaustive
 from tests.ranks import run_ranks
 
 CONFIGS = ROOT / "examples" / "configs"
@@ -166,7 +167,11 @@ def run(*arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("config", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "config",
+    [exhaustive(path) if path.stem == "minimal" else path for path in sorted(CONFIGS.glob("*.yaml"))],
+    ids=lambda path: path.name,
+)
 def test_an_example_runs_and_the_config_that_it_saves_gives_the_same_result(config):
     def fit_twice():
         first = run("fit", "--config", config)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.commands import ROOT, run_command
+from tests.marks import exhaustive
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +21,7 @@ def examples(tmp_path):
 
 @pytest.mark.parametrize(
     "command",
-    [[Path(sysconfig.get_path("scripts"), "distplug")], [sys.executable, "-m", "lightning_distplug"]],
+    [[Path(sysconfig.get_path("scripts"), "distplug")], exhaustive([sys.executable, "-m", "lightning_distplug"])],
     ids=["script", "module"],
 )
 def test_fit_on_two_ranks_with_a_model_in_the_current_directory(command, examples):

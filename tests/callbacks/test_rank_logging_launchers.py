@@ -9,6 +9,7 @@ from torch.multiprocessing import ProcessRaisedException
 from lightning_distplug import RankLogging
 from tests.callbacks.logging_runs import Acts, info_and_error, make_trainer
 from tests.commands import run_command
+from tests.marks import exhaustive
 from tests.ranks import run_ranks
 
 SCRIPT = """
@@ -43,7 +44,9 @@ if __name__ == "__main__":
     ("launcher", "strategy"),
     [
         ([], "distplug_spawn"),
-        (["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"], "distplug"),
+        exhaustive(
+            ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"], "distplug"
+        ),
     ],
     ids=["spawn", "torchrun"],
 )

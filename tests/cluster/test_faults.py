@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 import lightning_distplug as dp
 from tests.cluster.launching import assert_all_rows, fork_from_a_fresh_process, start
+from tests.marks import exhaustive
 from tests.ranks import RankFailure, run_ranks
 
 THREE = "--trainer.devices=3"
@@ -36,8 +37,17 @@ def assert_resumes(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("place", ["step", "gather", "shuffle"])
-@pytest.mark.parametrize(("how", "cause"), [("raise", "the disk is on fire"), ("kill", "SIGKILL")])
+@pytest.mark.parametrize(
+    ("how", "cause", "place"),
+    [
+        ("raise", "the disk is on fire", "step"),
+        exhaustive("raise", "the disk is on fire", "gather"),
+        exhaustive("raise", "the disk is on fire", "shuffle"),
+        exhaustive("kill", "SIGKILL", "step"),
+        ("kill", "SIGKILL", "gather"),
+        exhaustive("kill", "SIGKILL", "shuffle"),
+    ],
+)
 def test_forked_ranks(tmp_path, how, cause, place):
     with pytest.raises(RankFailure, match=f"(?s)^rank 0 ended.*{cause}"):
         fork_from_a_fresh_process(tmp_path, THREE, FORK, f"--model.fault={how} {place} 1")
@@ -50,8 +60,8 @@ def test_forked_ranks(tmp_path, how, cause, place):
     [
         ("raise gather 1", "the disk is on fire"),
         # Lightning looks at its children every five seconds, and may be the first to notice.
-        ("kill shuffle 1", r"Rank 1 was ended by SIGKILL|\[rank: 1\] Child process .* code -9"),
-        ("kill step 0", "Connection (closed|reset) by peer"),
+        exhaustive("kill shuffle 1", r"Rank 1 was ended by SIGKILL|\[rank: 1\] Child process .* code -9"),
+        exhaustive("kill step 0", "Connection (closed|reset) by peer"),
     ],
 )
 def test_subprocess_ranks(tmp_path, fault, cause):

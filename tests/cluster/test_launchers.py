@@ -17,6 +17,7 @@ import lightning_distplug as dp
 from tests.cluster import elastic
 from tests.cluster.launching import assert_all_rows, fork_from_a_fresh_process, logging_ranks, start
 from tests.commands import free_port
+from tests.marks import exhaustive
 from tests.ranks import QUIET, run_ranks
 from tests.stalls.stalling import assert_last_rank_was_reported
 
@@ -25,7 +26,7 @@ STALL = "--trainer.callbacks+=tests.stalls.stalling.LastRankStalls"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "reporting"), [("distplug", 2), ("distplug_spawn", 1)])
+@pytest.mark.parametrize(("name", "reporting"), [exhaustive("distplug", 2), ("distplug_spawn", 1)])
 def test_subprocess_and_spawn(tmp_path, name, reporting):
     """The plain names start these launchers in the tests of faults, logging and the command."""
     with start(tmp_path, f"--trainer.strategy={name}{FIND_UNUSED}", STALL) as job:
@@ -36,8 +37,15 @@ def test_subprocess_and_spawn(tmp_path, name, reporting):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ending", ["", FIND_UNUSED])
-@pytest.mark.parametrize("name", ["distplug_fork", "distplug_notebook"])
+@pytest.mark.parametrize(
+    ("name", "ending"),
+    [
+        exhaustive("distplug_fork", ""),
+        ("distplug_fork", FIND_UNUSED),
+        ("distplug_notebook", ""),
+        exhaustive("distplug_notebook", FIND_UNUSED),
+    ],
+)
 def test_fork(tmp_path, name, ending):
     fork_from_a_fresh_process(tmp_path, f"--trainer.strategy={name}{ending}")
     assert_all_rows(tmp_path, 2, 1)

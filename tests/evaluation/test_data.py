@@ -29,11 +29,12 @@ from tests.evaluation.scoring import (
     make_trainer,
     seen,
 )
+from tests.marks import exhaustive
 from tests.ranks import run_ranks
 
 
 @pytest.mark.parametrize(
-    ("world_size", "layout"), [(1, "auto"), (2, "auto"), (3, "auto"), (4, "auto"), (1, "whole"), (3, "whole")]
+    ("world_size", "layout"), [(1, "auto"), (2, "auto"), (3, "auto"), exhaustive(4, "auto"), (1, "whole"), (3, "whole")]
 )
 def test_any_loader_gives_one_devices_numbers(world_size, layout):
     draw = random.Random(world_size)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_distplug.optimizations import DGC, Compile, LocalSGD, PowerSGD, checkpoint
-from tests.hardware import only
+from tests.hardware import exhaustive_on, only
 from tests.optimizations.support import (
     Model,
     adamw,
@@ -58,6 +58,7 @@ def resume_warnings(model, plan, path="saved.ckpt", on=None):
 
 
 @pytest.mark.slow
+@exhaustive_on("sim")
 def test_resuming_equals_the_uninterrupted_run(hardware):
     def work():
         for plan in PLANS[:5:2] if hardware.simulated else PLANS:  # one for each reducer

@@ -14,6 +14,7 @@ from lightning_distplug.compat.patches import patched
 from lightning_distplug.optimizations import Compile, Recompute
 from lightning_distplug.optimizations.techniques.recompute import _segments
 from lightning_distplug.submodules.selection import repeated_blocks, select
+from tests.hardware import exhaustive_on
 from tests.optimizations.support import (
     BATCHES,
     Block,
@@ -56,6 +57,7 @@ class Repeats(nn.Module):
 
 
 @pytest.mark.slow
+@exhaustive_on("sim")
 def test_stock_weights_and_buffers_also_with_accumulation_and_a_static_graph(hardware):
     plans = [["recompute"], ["sharding"], ["recompute", Compile(backend="aot_eager"), "sharding"]]
 

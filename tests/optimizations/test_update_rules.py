@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from lightning_distplug.optimizations import DGC, LAMB, LARS, Compile, LocalSGD, PowerSGD
 from lightning_distplug.optimizations.techniques.lamb import LambOptimizer
 from lightning_distplug.optimizations.techniques.lars import LarsOptimizer, MocoLarsOptimizer
+from tests.hardware import exhaustive_on
 from tests.optimizations import references
 from tests.optimizations.support import (
     ORDER,
@@ -41,6 +42,7 @@ def check(hardware, model, optimizations, expected, tolerance=1e-9, **flags):
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
+@exhaustive_on("cpu")
 def test_powersgd(ranks, hardware):
     def work():
         check(
@@ -53,6 +55,7 @@ def test_powersgd(ranks, hardware):
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
+@exhaustive_on("cpu")
 def test_dgc(ranks, hardware):
     def nesterov(parameters):
         return torch.optim.SGD(parameters, lr=0.05, momentum=0.9, weight_decay=0.01, nesterov=True)
@@ -85,6 +88,7 @@ def test_casts(hardware):
     hardware.run(2, work)
 
 
+@exhaustive_on("sim")
 def test_lars_and_lamb_follow_a_schedule_through_zero(hardware):
     factors = [0, 0.5, 1, 1, 0, 0.7, 0.5, 0.4, 0.3, 0.2, 0.1, 0.05, 0]
 

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import lightning_distplug as dp
 from lightning_distplug.outputs.parquet.folder import Folder
+from tests.marks import exhaustive
 from tests.outputs.support import (
     Counting,
     Steps,
@@ -79,7 +80,7 @@ LOADERS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", [exhaustive(1), 3])
 def test_random_files_are_lost_and_exactly_their_samples_are_computed_again(ranks):
     def check():
         draw = random.Random(ranks)

@@ -19,7 +19,10 @@ MESHES = {"2x1": (2, 1), "3x1": (3, 1), "1x2": (1, 2), "2x2": (2, 2)}
 
 HAS_FSDP = hasattr(torch.cpu.Stream, "record_event")
 needs_fsdp = pytest.mark.skipif(not HAS_FSDP, reason="this torch's FSDP2 needs a GPU")
-TESTED_MESHES = [pytest.param(name, marks=[needs_fsdp] * (data > 1)) for name, (data, _) in MESHES.items()]
+TESTED_MESHES = [
+    pytest.param(name, marks=[needs_fsdp] * (data > 1) + [pytest.mark.exhaustive] * (name in ("2x1", "1x2")))
+    for name, (data, _) in MESHES.items()
+]
 
 
 class Block(nn.Module):

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from torchmetrics.functional.classification import binary_average_precision
 
 from tests.hardware import Hardware
+from tests.marks import exhaustive
 from tests.stock import idioms
 from tests.stock.three_ways import Case, three_ways
 
@@ -168,7 +169,7 @@ class Assembled(pl.LightningModule):
             AT_THE_END[name](self)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [exhaustive(2), 3])
 def test_random_modules(ranks):
     draw, cases = random.Random(ranks), {}
     for seed in range(15):

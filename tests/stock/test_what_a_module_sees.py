@@ -14,6 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampl
 
 import lightning_distplug as dp
 from tests.evaluation.scoring import make_trainer
+from tests.marks import exhaustive
 from tests.ranks import run_ranks
 
 HOOKS = [
@@ -160,7 +161,7 @@ def seen_under(strategy, stage, loaders, is_combined, calls, options):
     return [*model.seen, [each.tolist() for each in model.parameters()], random_state()]
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [exhaustive(2), 3])
 def test_random_runs(ranks):
     def check():
         for seed in range(100 * ranks, 100 * ranks + 60 // ranks):

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 import lightning_distplug as dp
 from lightning_distplug.compat.patches import patched
 from tests.hardware import only
+from tests.marks import exhaustive
 from tests.ranks import run_ranks
 from tests.training.support import ROWS, Model, loss_of, make_trainer, own_loader, weights
 
@@ -84,7 +85,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", [exhaustive(1), 3])
 def test_weights_steps_and_validation_points(ranks):
     def fit(strategy, make_model, make_data, strategy_options, options):
         model = make_model()

@@ -22,7 +22,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import lightning_distplug as dp
 from lightning_distplug.data.cuts import Cutter
 from lightning_distplug.demos.moco import MoCo
-from tests.hardware import only
+from tests.hardware import exhaustive_on, only
+from tests.marks import exhaustive
 from tests.ranks import QUIET, run_ranks
 from tests.training.support import ROWS, Manual, Model, Recorder, Stream, loss_of, make_trainer, numbers, weights
 
@@ -104,6 +105,7 @@ def on_one_device():
     return run_ranks(1, lambda: [outcome(plain, *case) for case in CASES], backend=None, deadline=240)[0]
 
 
+@exhaustive_on("sim")
 def test_any_rank_count_is_one_device(hardware, on_one_device):
     def check():
         for case, expected in zip(CASES, on_one_device, strict=True):
@@ -206,9 +208,9 @@ class Counted:
 @pytest.mark.parametrize(
     ("loader", "options"),
     [
-        (DataLoader, {}),
+        exhaustive(DataLoader, {}),
         (StatefulDataLoader, {"max_steps": 9, "max_epochs": -1}),
-        (DataLoader, {"accumulate_grad_batches": 2, "val_check_interval": 3}),
+        exhaustive(DataLoader, {"accumulate_grad_batches": 2, "val_check_interval": 3}),
     ],
 )
 def test_a_resume_on_another_rank_count_goes_on_with_the_next_batch(tmp_path, loader, options):

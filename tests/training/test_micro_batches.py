@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 import lightning_distplug as dp
 from lightning_distplug.demos.moco import MoCo
 from tests.hardware import only
+from tests.marks import exhaustive
 from tests.ranks import run_ranks
 from tests.training.support import (
     ROWS,
@@ -107,7 +108,7 @@ def on_one_device():
     return run_ranks(1, run_cases, deadline=200)[0]
 
 
-@pytest.mark.parametrize("ranks", [2, 5])
+@pytest.mark.parametrize("ranks", [exhaustive(2), 5])
 def test_any_rank_count_gives_one_devices_weights_and_logged_values(on_one_device, ranks):
     low, full = on_one_device["bf16"][0], on_one_device["workers"][0]  # the same run, but for its precision
     rounding_of_bf16 = max((low[name] - full[name]).abs().max().item() for name in full)

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 import lightning_distplug as dp
 from lightning_distplug.optimizations import DGC, LocalSGD, PowerSGD
+from tests.marks import exhaustive
 from tests.ranks import QUIET, RankFailure, run_ranks
 from tests.training.support import (
     OWN_DATA,
@@ -73,7 +74,17 @@ def on_one_device(*args, **options):
     return tuned(lambda **more: pl.Trainer(accelerator="cpu", **QUIET, **more), 1, *args, **options)[0]
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize(
+    ("hardware", "accumulate"),
+    [
+        exhaustive("cpu", 1),
+        ("cpu", 2),
+        ("sim", 1),
+        exhaustive("sim", 2),
+        *(pytest.param("cuda", count, marks=pytest.mark.cuda) for count in (1, 2)),
+    ],
+    indirect=["hardware"],
+)
 def test_parameters_that_are_unfrozen_frozen_or_added_get_one_devices_updates(hardware, accumulate):
     cases = [("callback",), ("unfreeze",), ("unfreeze", True), ("freeze",), ("add",)]
 

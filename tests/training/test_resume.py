@@ -24,6 +24,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lightning_distplug as dp
 from tests.hardware import only
+from tests.marks import exhaustive
 from tests.ranks import run_ranks
 from tests.training.support import ROWS, Model, Stream, info_lines, loss_of, make_net, make_trainer, numbers
 
@@ -152,7 +153,9 @@ def drawn_run(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "seeds", "stride"), [(2, (1, 9), 1), (2, range(14), 9), (1, range(28, 42), 13)])
+@pytest.mark.parametrize(
+    ("ranks", "seeds", "stride"), [(2, (1, 9), 1), (2, range(14), 9), exhaustive(1, range(28, 42), 13)]
+)
 def test_random_runs_resume_from_every_checkpoint(tmp_path, ranks, seeds, stride):
     def check():
         for seed in seeds:
@@ -195,11 +198,11 @@ class Sees(Model):
     ("make_data", "strategy"),
     [
         (lambda: DataLoader(ROWS[:30], 2, shuffle=True), {}),
-        (lambda: StatefulDataLoader(ROWS[:30], batch_size=2, shuffle=True), {}),
+        exhaustive(lambda: StatefulDataLoader(ROWS[:30], batch_size=2, shuffle=True), {}),
         (lambda: DataLoader(Stream(ROWS[:30]), 2), {}),
-        (lambda: Batches(ROWS[:30].split(2)), {}),
+        exhaustive(lambda: Batches(ROWS[:30].split(2)), {}),
         (lambda: DataLoader(Stream(ROWS[:30]), 4), {"exact_train": True}),
-        (lambda: StatefulDataLoader(Stream(ROWS[:30]), 4), {"exact_train": True}),
+        exhaustive(lambda: StatefulDataLoader(Stream(ROWS[:30]), 4), {"exact_train": True}),
     ],
 )
 def test_on_other_rank_counts_each_sample_of_the_epoch_is_seen_once(tmp_path, make_data, strategy):

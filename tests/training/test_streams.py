@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, IterableDataset
 
 import lightning_distplug as dp
+from tests.marks import exhaustive
 from tests.ranks import run_ranks
 from tests.training.support import ROWS, Model, Stream, by_hand, make_trainer, numbers, weights
 
@@ -40,7 +41,7 @@ def fit(loader, max_epochs=1, **strategy):
     return model
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [exhaustive(2), 3])
 def test_each_sample_is_trained_on_once_unless_the_split_is_turned_off(ranks):
     def check():
         for options in ({}, {"shard_streams": True}, {"exact_train": True}):

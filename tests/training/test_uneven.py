@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 import lightning_distplug as dp
 from lightning_distplug.demos.moco import MoCo
 from lightning_distplug.optimizations import Recompute
-from tests.hardware import only
+from tests.hardware import exhaustive_on, only
 from tests.ranks import run_ranks
 from tests.training.support import (
     OWN_DATA,
@@ -41,6 +41,7 @@ def drawn_cases():
         yield sizes, draw.random() < 0.5, draw.randint(1, 3), draw.sample(range(sum(sizes)), min(3, sum(sizes) - 1))
 
 
+@exhaustive_on("cpu")
 def test_each_step_is_the_mean_over_its_batches(hardware):
     # The sizes, whether they are streams, the steps to accumulate, and the rows to skip.
     cases = [
