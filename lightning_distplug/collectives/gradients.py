@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_distplug.collectives.payload.tensor_bytes import with_memory
 from lightning_distplug.collectives.tracing import untraced
-from lightning_distplug.compat.ddp_order import ahead_of_ddp
+from lightning_distplug.compat.ddp_order import anchor_ahead_of_ddp
 
 SendBack = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -19,8 +19,7 @@ def with_gradients(inputs: Sequence[Tensor], outputs: Sequence[Tensor], send_bac
     All of them share one node, so the ranks cannot send them back in different orders.
     """
     # With the anchor, a rank whose own inputs need no gradient still passes on the gradients of the others.
-    anchor = ahead_of_ddp(torch.empty(0, requires_grad=True))
-    return _Received.apply(send_back, list(outputs), anchor, *inputs)
+    return _Received.apply(send_back, list(outputs), anchor_ahead_of_ddp(), *inputs)
 
 
 class _Received(torch.autograd.Function):

@@ -14,6 +14,17 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 
+def anchor_ahead_of_ddp() -> Tensor:
+    """Return an empty tensor that needs a gradient, and that holds DDP back as `ahead_of_ddp` does.
+
+    It is on the model's device, because autograd runs a node on the thread of its tensors' device. On the CPU it would
+    release DDP's all-reduces from the calling thread, in a race with the collectives of the device's thread, such as
+    SyncBatchNorm's.
+    """
+    ddp = DistributedDataParallel._get_active_ddp_module()
+    return ahead_of_ddp(torch.empty(0, device="cpu" if ddp is None else ddp.device, requires_grad=True))
+
+
 def ahead_of_ddp(tensor: Tensor) -> Tensor:
     """Return `tensor`, such that DDP starts no all-reduce before its gradient is there.
 

@@ -1,5 +1,8 @@
 """All ranks start their collectives in one order, whichever parameters each has used."""
 
+import time
+from unittest import mock
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -8,6 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import lightning_distplug as dp
+from lightning_distplug.compat import ddp_order
+from tests.hardware import only
 
 ROWS = torch.rand(2, 3, 4, generator=torch.Generator().manual_seed(0))
 A_BUCKET_EACH = {"find_unused_parameters": True, "bucket_cap_mb": 1e-6}
@@ -89,3 +94,37 @@ def test_in_a_fit(hardware, mix):
             torch.testing.assert_close(model.state_dict(), expected.state_dict(), check_device=False)
 
     hardware.run(2, check)
+
+
+class SimCLR(nn.Module):
+    """The temperature is used after the gather, so its gradient is ready long before SyncBatchNorm's."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.encoder = nn.Sequential(nn.Linear(4, 4), nn.SyncBatchNorm(4), nn.ReLU(), nn.Linear(4, 4))
+        self.temperature = nn.Parameter(torch.ones(1))
+
+    def forward(self, rows):
+        views = dp.gather(self.encoder(rows), sync_grads=True)
+        return (views @ views.T / self.temperature).logsumexp(1).mean()
+
+
+@only("sim", "cuda")
+def test_the_order_does_not_depend_on_how_fast_a_ranks_threads_are(hardware):
+    """The node that releases DDP's all-reduces is slow on rank 0 alone, so it must not run beside other nodes."""
+
+    def check():
+        def slow(ctx, gradient, backward=ddp_order._Held.backward):
+            time.sleep(0.2 * (dist.get_rank() == 0))
+            return backward(ctx, gradient)
+
+        model = SimCLR().to(hardware.device)
+        model.encoder[3].register_full_backward_pre_hook(lambda *_: time.sleep(0.05))  # a layer takes its time
+        with mock.patch.object(nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle"):  # CUDA only
+            ddp = nn.parallel.DistributedDataParallel(model, **A_BUCKET_EACH)
+        with mock.patch.object(ddp_order._Held, "backward", staticmethod(slow)):
+            ddp(ROWS[dist.get_rank()].to(hardware.device)).backward()
+        return [each.grad for each in model.parameters()]
+
+    torch.testing.assert_close(*hardware.run(2, check, deadline=60))
