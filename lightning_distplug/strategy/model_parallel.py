@@ -49,12 +49,13 @@ class ModelParallelMixin(DistPlugMixin, _ModelParallelStrategy):
         exact_train: Whether the training loader's batch is the global batch, so that any mesh gives one device's
             weights.
         exact_predict: Whether `trainer.predict` returns one device's list on every rank, with its `batch_idx`.
-        shard_streams: Whether to split a stream that every rank reads whole. `None` splits it in training, and in
-            evaluation counts it once.
+        shard_streams: Whether to split a stream that every rank reads whole. `None` never splits one: a training
+            stream that every rank reads whole then stops the run, with an error that asks for `True` or `False`.
         stall_after: The seconds without progress before a report says which rank holds the job up, or `None`.
         exact_resume: Whether a resumed fit goes on with the next batch and each rank's random state.
         micro_batch_size: With `exact_train`, the most samples that run at a time.
         micro_batch_modules: Refused, since ranks would call those modules different numbers of times.
+        balance: Refused, since every rank must take part in each pass through a sharded model.
     """
 
     def __init__(
@@ -77,7 +78,13 @@ class ModelParallelMixin(DistPlugMixin, _ModelParallelStrategy):
         exact_resume: bool = True,
         micro_batch_size: int | None = None,
         micro_batch_modules: str | Sequence[str | type[nn.Module]] = (),
+        balance: bool = False,
     ) -> None:
+        if read_flag("balance", balance):
+            raise ValueError(
+                "balance=True gives ranks different numbers of micro-batches, but every rank must take part in each "
+                'pass through a sharded model. Leave it out, or use strategy="distplug".'
+            )
         self._sizes = (
             read_size("data_parallel_size", data_parallel_size),
             read_size("tensor_parallel_size", tensor_parallel_size),

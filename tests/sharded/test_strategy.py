@@ -194,6 +194,7 @@ def test_the_stall_report_names_the_rank_that_holds_a_layer_up():
         ({"optimizations": "bf16_allreduce"}, "bf16_allreduce.*MixedPrecisionPolicy"),
         ({"optimizations": "recompute, lars"}, "lars needs whole parameters"),
         ({"exact_train": True, "micro_batch_size": 2, "micro_batch_modules": "net"}, "micro_batch_modules would"),
+        ({"exact_train": True, "micro_batch_size": 2, "balance": True}, "balance=True gives ranks"),
         ({"tensor_parallel_size": 0}, "tensor_parallel_size=0 is not a count"),
     ],
 )
