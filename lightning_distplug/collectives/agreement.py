@@ -139,11 +139,9 @@ def header_of(call: str) -> bytes:
     return _header_format(call, (), 0)[0]
 
 
-def require_call(channel: Channel, call: str, messages: Sequence[Bytes]) -> None:
-    """Raise, as the other ranks' `agree` does, if one of them is in another call or has failed."""
-    header = header_of(call)
-    if any(message[: len(header)] != header for message in messages):
-        _reconcile(channel, call, {})
+def reconcile_calls(channel: Channel, call: str) -> None:
+    """Call this on a message with another header. It raises what the other ranks' `agree` does, and says why."""
+    _reconcile(channel, call, {})
 
 
 def _reconcile(channel: Channel, call: str, mine: Mapping[str, Fact] | str) -> dict[str, Fact]:

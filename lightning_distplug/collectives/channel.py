@@ -95,7 +95,7 @@ class Channel:
 
         def messages() -> list[Bytes]:
             wait()
-            return slots.read(slots.labels()[0])
+            return slots.read(slots.lengths)
 
         return messages
 
@@ -131,4 +131,4 @@ class Channel:
             planes.host_plane(self._process_group, True).start_swap(slots)()
         else:
             self.transfer(*(list(enumerate(box.chunk(self.size))) for box in (slots.outbox, slots.inbox)))
-        return slots.labels()
+        return slots.lengths.tolist(), max(slots.longest)

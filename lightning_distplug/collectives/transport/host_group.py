@@ -1,5 +1,7 @@
 """Connect a gloo group for host data beside another group, or agree that it cannot be done."""
 
+import os
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -9,6 +11,7 @@ import torch.distributed as dist
 
 CONNECT_SECONDS = 30.0
 _SECONDS_PER_RANK = 0.25  # gloo connects every pair
+_SPARE_FILES = 128  # for gloo's own use, and for what the program opens next
 
 
 def fresh_store(group: dist.ProcessGroup, store: dist.Store, timeout: timedelta) -> dist.Store:
@@ -25,28 +28,61 @@ def connect_host_group(
     That is from `fresh_store`, so a rank that is merely late does not use up the deadline.
     """
     rank, size = group.rank(), group.size()
+    deadline = timedelta(seconds=CONNECT_SECONDS + _SECONDS_PER_RANK * size)
 
     def connect(limit: timedelta, prefix: str = "lasting") -> "dist.ProcessGroupGloo":
         return dist.ProcessGroupGloo(dist.PrefixStore(prefix, store), rank, size, limit)
 
-    deadline = timedelta(seconds=CONNECT_SECONDS + _SECONDS_PER_RANK * size)
-    try:
-        gloo = connect(deadline, "first")
-    except Exception as error:
-        store.compare_set("failure", "", f"rank {dist.get_rank()}: {error}")  # the first is the cause of the rest
-    store.add("tried", 1)
-    for _ in _polling(size, max(timeout, 2 * deadline)):
-        if store.add("tried", 0) == size:
-            break
-    if not store.check(["failure"]):
-        return with_timeout(gloo, timeout, connect)
+    def first_failure(stage: str, own_failure: str | None) -> str | None:
+        """Wait for all ranks to end `stage`, and return the first failure of any. It is the cause of the rest."""
+        key = f"{stage}/failure"
+        if own_failure is not None:
+            store.compare_set(key, "", own_failure)
+        store.add(stage, 1)
+        for _ in _polling(size, max(timeout, 2 * deadline)):
+            if store.add(stage, 0) == size:
+                break
+        return store.get(key).decode(errors="replace") if store.check([key]) else None
+
+    # Gloo aborts the process if it runs out of files, so no rank may start before all have made room.
+    if (failure := first_failure("room", _make_room_for_sockets(size))) is None:
+        try:
+            gloo = connect(deadline, "first")
+        except Exception as error:
+            failure = (
+                "Set GLOO_SOCKET_IFNAME to a network interface that all hosts share, such as the one in "
+                f"NCCL_SOCKET_IFNAME. The first error was on rank {dist.get_rank()}: {error}"
+            )
+        if (failure := first_failure("connecting", failure)) is None:
+            return with_timeout(gloo, timeout, connect)
     if rank == 0:
         warnings.warn(
             "Gloo could not connect the ranks' hosts, so headers, objects and CPU tensors pass through the job's own "
-            "backend, which is slower. Set GLOO_SOCKET_IFNAME to a network interface that all hosts share, such as "
-            f"the one in NCCL_SOCKET_IFNAME. The first error was on {store.get('failure').decode(errors='replace')}",
+            f"backend, which is slower. {failure}",
             stacklevel=2,
         )
+    return None
+
+
+def _make_room_for_sockets(ranks: int) -> str | None:
+    """Raise the soft limit on open files if a socket for each rank would not fit. If that cannot be done, say why."""
+    if sys.platform == "win32":  # it has no such limit
+        return None
+    import resource
+
+    # Older torch connects a second time while the first connections are open: see `with_timeout`.
+    sockets = ranks if hasattr(dist.ProcessGroupGloo, "set_timeout") else 2 * ranks
+    needed = len(os.listdir("/dev/fd")) + sockets + _SPARE_FILES
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft, hard = (sys.maxsize if limit == resource.RLIM_INFINITY else limit for limit in limits)
+    if needed > hard:
+        return (
+            f"It takes a socket for each of {ranks} ranks, so rank {dist.get_rank()} needs {needed} open files, but "
+            f"its hard limit is {hard}. Raise the limit that `ulimit -Hn` shows, for example with docker's "
+            "`--ulimit nofile=65536`."
+        )
+    if needed > soft:  # the program keeps all the room that it had before
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, soft + sockets + _SPARE_FILES), limits[1]))
     return None
 
 

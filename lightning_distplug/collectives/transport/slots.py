@@ -11,16 +11,17 @@ import torch
 from lightning_distplug.collectives.payload.tensor_bytes import Bytes, from_buffer
 
 _LABEL = struct.Struct("qq")  # the length of the slot's message, and of its sender's longest
+_LEAST_SLOT_BYTES = 256  # however many ranks there are, a training step's note must fit
 _MOST_BYTES = 1 << 20  # in a round; beyond, the copies cost more than a second round
 
 
 def slot_bytes(ranks: int, expected: int = 0) -> int:
     """Return the room for each rank, given the length of message to expect.
 
-    >>> slot_bytes(2), slot_bytes(64), slot_bytes(2, 100_000), slot_bytes(2, 1_000_000)
-    (16384, 1024, 114688, 16384)
+    >>> slot_bytes(2), slot_bytes(64), slot_bytes(4096), slot_bytes(2, 100_000), slot_bytes(2, 1_000_000)
+    (16384, 1024, 256, 114688, 16384)
     """
-    least = max(128, min(16 << 10, (64 << 10) // ranks // _LABEL.size * _LABEL.size))
+    least = max(_LEAST_SLOT_BYTES, min(16 << 10, (64 << 10) // ranks // _LABEL.size * _LABEL.size))
     if expected + _LABEL.size <= least:
         return least
     grown = least * ((expected + expected // 8 + _LABEL.size) // least + 1)
@@ -28,14 +29,19 @@ def slot_bytes(ranks: int, expected: int = 0) -> int:
 
 
 class Slots:
-    """Outgoing and incoming slots. Of a message that is longer than `room`, only the label travels."""
+    """Outgoing and incoming slots. Of a message that is longer than `room`, only the label travels.
+
+    Attributes:
+        lengths: By rank, the length of its message to us. The next swap overwrites it.
+        longest: By rank, the length of its longest message to anyone.
+    """
 
     def __init__(self, ranks: int, size: int) -> None:
         self.room = size - _LABEL.size
         self._starts = range(_LABEL.size, ranks * size + 1, size)
         self._outgoing, self._incoming = memoryview(bytearray(size * ranks)), bytearray(size * ranks)
         words = memoryview(self._incoming).cast("q")
-        self._lengths, self._longest = words[:: size // 8], words[1 :: size // 8]
+        self.lengths, self.longest = words[:: size // 8], words[1 :: size // 8]
         with torch.inference_mode(False):  # they are used outside it too
             self.outbox, self.inbox = from_buffer(self._outgoing), from_buffer(self._incoming)
             # Without a second owner, gloo's thread enters Python to let go of them, after the call has returned. If a
@@ -53,10 +59,6 @@ class Slots:
         keys = list(map(id, messages))
         slots = {key: self._slot(message, longest) for key, message in dict(zip(keys, messages, strict=True)).items()}
         self._outgoing[:] = b"".join(map(slots.__getitem__, keys))
-
-    def labels(self) -> tuple[Sequence[int], int]:
-        """Return the length of each rank's message to us, and of the longest between any two."""
-        return self._lengths.tolist(), max(self._longest)
 
     def read(self, lengths: Sequence[int]) -> list[Bytes]:
         """Return each message, or a blank of its length if it did not fit."""
