@@ -28,13 +28,15 @@ class Shard:
     Attributes:
         whole: The loader as one device would run it.
         is_own_share: Whether its sampler shards by itself, so that it yields only this rank's samples.
+        has_users_sampler: Whether the loader came with one of torch's or Lightning's distributed samplers.
         sampler: Stock DDP's for this rank, less the padding, if stock DDP has one.
         select: Given one device's batches, returns those that are to run. Only rank 0's answer counts.
         plan: Sets `batches`. All ranks call it together.
     """
 
-    def __init__(self, whole: DataLoader, original: DataLoader, is_own_share: bool) -> None:
-        self.whole, self.original, self.is_own_share = whole, original, is_own_share
+    def __init__(self, whole: DataLoader, original: DataLoader, is_own_share: bool, has_users_sampler: bool) -> None:
+        self.whole, self.original = whole, original
+        self.is_own_share, self.has_users_sampler = is_own_share, has_users_sampler
         source = self.source = index_sampler(whole)
         self.yields_lists = whole.batch_sampler is not None or isinstance(source, BatchSampler)
         # Whether it cuts a sampler's order into batches of one size, or does not batch.
@@ -83,11 +85,6 @@ class Shard:
         return sampler_of(self.whole)
 
     @property
-    def has_users_sampler(self) -> bool:
-        """Whether it came with one of torch's or Lightning's distributed samplers."""
-        return sampler_of(self.original) is not self.inner_sampler
-
-    @property
     def is_in_dataset_order(self) -> bool:
         is_shuffled = self.sampler is not None and self.sampler.shuffle
         return self.is_regular and type(self.inner_sampler) is SequentialSampler and not is_shuffled
@@ -131,7 +128,7 @@ def shard_loader(loader: Any, as_on_one_device: Callable[[Any], Any], allowed: b
         is_own_share = _knows_its_rank(sampler) or _knows_its_rank(index_sampler(original))
         if not (allowed or is_own_share):
             return None
-    return Shard(as_on_one_device(whole), original, is_own_share)
+    return Shard(as_on_one_device(whole), original, is_own_share, has_users_sampler=whole is not original)
 
 
 def original_of(loader: Any) -> Any:

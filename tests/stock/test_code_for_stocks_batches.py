@@ -1,11 +1,13 @@
 """Code that counts on stock DDP's batches, on 2 ranks, with the value that is right."""
 
+import itertools
+
 import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics as tm
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, Subset
 from torchmetrics.functional.classification import multiclass_f1_score
 
 import lightning_distplug as dp
@@ -64,11 +66,30 @@ def test_scores_at_the_epochs_end():
     run_ranks(2, check)
 
 
-def test_predictions_interleave_to_the_datasets_order():
-    class Ids(pl.LightningModule):
-        def predict_step(self, batch):
-            return batch
+class Ids(pl.LightningModule):
+    def predict_step(self, batch):
+        return batch
 
+
+def test_predict_with_a_batch_sampler_returns_what_stock_returns():
+    class Subclass(BatchSampler):
+        pass
+
+    def predicted(strategy):
+        results = []
+        for kind, count, drop_last in itertools.product((BatchSampler, Subclass), (8, 7), (False, True)):
+            data = range(count)
+            loader = DataLoader(data, batch_sampler=kind(SequentialSampler(data), 2, drop_last))
+            results.append([batch.tolist() for batch in make_trainer(strategy).predict(Ids(), loader)])
+        return results
+
+    for ours, stock in run_ranks(2, lambda: (predicted("distplug"), predicted("ddp"))):
+        assert ours == stock
+    assert run_ranks(1, predicted, "distplug") == [predicted("one device")]
+    assert run_ranks(2, predicted, "distplug_exact") == [predicted("one device")] * 2
+
+
+def test_predictions_interleave_to_the_datasets_order():
     for count in (3, 11, 12):
         ranks = run_ranks(2, lambda count=count: torch.cat(make_trainer().predict(Ids(), DataLoader(range(count), 4))))
         assert [ranks[row % 2][row // 2] for row in range(count)] == list(range(count))
