@@ -36,7 +36,7 @@ class _Share(NamedTuple):
     is_even: bool
 
 
-class Part:
+class AssignedLoader:
     """This rank's part in one loader.
 
     Attributes:
@@ -74,8 +74,8 @@ class Assignment:
     ) -> None:
         self._loop, self._channel, self._data, self._checks = loop, channel, data, checks
         self._layout, self._shard_streams = layout, shard_streams
-        self._prepared: list[Part] = []
-        self.parts: list[Part] = []
+        self._prepared: list[AssignedLoader] = []
+        self.parts: list[AssignedLoader] = []
         self.splits_batches = True
         self.plans_lazily = False  # when a loader's first batch is drawn, which is when its sampler runs under stock
 
@@ -92,7 +92,7 @@ class Assignment:
             loader = StreamShard(loader, self._data.me, self._data.size)
         if self._data.peers:
             self._checks.keep_last_samples(loader)
-        self._prepared.append(Part(loader, shard))
+        self._prepared.append(AssignedLoader(loader, shard))
         return loader
 
     def on_loaders_prepared(self, loaders: list[Any]) -> list[Any]:
@@ -157,7 +157,7 @@ class Assignment:
             if part.shard is not None:
                 part.shard.planned()
 
-    def steps_of(self, part: Part) -> int | None:
+    def steps_of(self, part: AssignedLoader) -> int | None:
         """Return how many steps this rank runs. Until they are planned it is at least 1, so that every rank asks."""
         assert part.shard is not None
         if part.shard.batches is not None:
@@ -176,7 +176,7 @@ class Assignment:
         trainer = self._loop.trainer
         return trainer.num_sanity_val_steps if trainer.sanity_checking else math.inf
 
-    def _dealer(self, part: Part, in_a_run: bool = False) -> Dealer:
+    def _dealer(self, part: AssignedLoader, in_a_run: bool = False) -> Dealer:
         assert part.shard is not None
         loop, ranks, wanted = self._loop, len(set(part.places)), part.wanted
         is_sanity_check = in_a_run and loop.trainer.sanity_checking
@@ -219,7 +219,7 @@ class Assignment:
             shares = [each[: int(min(self._most_steps, len(each)))] for each in shares]
         return plan.with_even_end(shares) if self._layout == "global" and shard.yields_lists else shares
 
-    def _runs_rebuilt_sampler(self, part: Part, is_sanity_check: bool) -> bool:
+    def _runs_rebuilt_sampler(self, part: AssignedLoader, is_sanity_check: bool) -> bool:
         """Stock DDP builds the user's batch sampler anew on each rank. If cut short, that has other samples."""
         shard = part.shard
         if shard is None or shard.sampler is None or shard.is_regular or shard.select is not list:
@@ -240,7 +240,7 @@ class Assignment:
             return lambda: dealer.from_batches(shard.select(batches))
         return partial(dealer.step_by_step, batches, steps, loop.combination == "max_size_cycle")
 
-    def _for_each_rank(self, part: Part, shares: list[Batches]) -> list[_Share]:
+    def _for_each_rank(self, part: AssignedLoader, shares: list[Batches]) -> list[_Share]:
         assert part.shard is not None
         shard, ends = part.shard, None
         if self._layout == "auto" and self._loop.is_sequential and shard.yields_lists and not shard.drop_last:
@@ -277,7 +277,7 @@ class Assignment:
             self._show_count(index, part)
         self._loop.recount()
 
-    def _show_count(self, index: int, part: Part) -> None:
+    def _show_count(self, index: int, part: AssignedLoader) -> None:
         # At a count of 0, Lightning would skip the loop and checkpoint at other times than the other ranks.
         if part.count is not None:
             self._loop.batch_counts[index] = max(part.count, int(part.has_batches))
@@ -302,6 +302,6 @@ def _declared(replicas: Sequence[tuple[int, int] | None]) -> list[int] | None:
     return [each[0] for each in replicas if each is not None] if is_whole else None
 
 
-def _samples_when_asked(part: Part) -> bool:
+def _samples_when_asked(part: AssignedLoader) -> bool:
     is_plain = part.shard is None or type(part.loader).__iter__ is torch.utils.data.DataLoader.__iter__
     return is_plain and part.count is not None

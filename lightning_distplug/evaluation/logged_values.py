@@ -16,7 +16,7 @@ EPOCH_VALUES = "epoch values"
 _STEP_VALUES = "step values"
 
 
-class LoggedValues:
+class EvaluationValues:
     def __init__(
         self,
         loop: ObservedEvaluationLoop,

@@ -9,7 +9,7 @@ from lightning_distplug.data.fingerprint import Fingerprint
 from lightning_distplug.evaluation.assignment import Assignment
 
 
-class Pass:
+class EvaluationPass:
     """One loader's batches for this rank.
 
     Args:

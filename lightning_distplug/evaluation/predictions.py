@@ -43,7 +43,7 @@ class Predictions:
         self._steps = []
 
     def _join(self, entries: list[Any], steps: list[tuple[int, int]]) -> None:
-        classes = _LocalClasses()
+        classes = LocalClasses()
         samples = [self._sorted_samples(*step) for step in steps]
         own = list(zip(steps, map(classes.pack, entries), samples, strict=False))  # a list that is not in use is empty
         by_rank = gather_over(self._channel, own, concat=False, call="exact_predict", root="a prediction")
@@ -77,7 +77,7 @@ class _Packed(NamedTuple):
     values: list[Any]
 
 
-class _LocalClasses:
+class LocalClasses:
     """Namedtuples whose class is made inside a function, as pytorch-forecasting's outputs are, cannot be pickled."""
 
     def __init__(self) -> None:

@@ -22,9 +22,9 @@ from lightning_distplug.data.streams import samples_in
 from lightning_distplug.evaluation.assignment import Assignment
 from lightning_distplug.evaluation.buffers import rank_zero_buffers, sync_as_ddp_would, sync_statistics
 from lightning_distplug.evaluation.data_checks import DataChecks
-from lightning_distplug.evaluation.logged_values import EPOCH_VALUES, LoggedValues
+from lightning_distplug.evaluation.logged_values import EPOCH_VALUES, EvaluationValues
 from lightning_distplug.evaluation.own_state import appended_rows_dropped
-from lightning_distplug.evaluation.passes import Pass
+from lightning_distplug.evaluation.passes import EvaluationPass
 from lightning_distplug.evaluation.predictions import Predictions
 from lightning_distplug.evaluation.random_state import realign
 from lightning_distplug.evaluation.same_samples import SameSamples
@@ -35,7 +35,7 @@ from lightning_distplug.lockstep.lending import lend, spare
 from lightning_distplug.lockstep.peers import Peers
 from lightning_distplug.lockstep.signals import Signals
 from lightning_distplug.lockstep.stand_in import StandIns
-from lightning_distplug.lockstep.sync_points import Phase, Position, Stage, SyncPoints
+from lightning_distplug.lockstep.sync_points import Phase, Stage, SyncPoints, SyncPosition
 from lightning_distplug.warn_once import WarnOnce
 
 
@@ -74,7 +74,7 @@ class ExactEvaluation:
         self._until_teardown.callback(self._assignment.release)
         self._predictions = Predictions(loop, groups, self._assignment) if numbers_batches else None
         self._points = SyncPoints(channel, signals)
-        self._values: LoggedValues | None = None
+        self._values: EvaluationValues | None = None
         self._heartbeat: Heartbeat | None = None
         self._store = run_store(loop.trainer, "evaluation") if channel.peers else None
         self._random = RandomState(loop.trainer.strategy.root_device)
@@ -82,7 +82,7 @@ class ExactEvaluation:
         self._until_run_ends = ExitStack()
         self._steps_before_loader = self._points.steps
         self._batch: Any = None  # the running step's, to lend to a rank that stands in
-        self.passes: list[Pass] = []
+        self.passes: list[EvaluationPass] = []
 
     def close(self) -> None:
         self._until_teardown.close()
@@ -102,10 +102,10 @@ class ExactEvaluation:
         self.passes = []
         return self._assignment.on_loaders_prepared(loaders)
 
-    def before_iterating(self, loaders: list[Any]) -> list[Pass]:
+    def before_iterating(self, loaders: list[Any]) -> list[EvaluationPass]:
         assignment, loop = self._assignment, self._loop
         self.passes = self.passes or [  # kept for their persistent workers
-            Pass(assignment, index, loader, self._before_loader, self._steps_gather)
+            EvaluationPass(assignment, index, loader, self._before_loader, self._steps_gather)
             for index, loader in enumerate(loaders)
         ]
         assignment.start_run()
@@ -139,7 +139,7 @@ class ExactEvaluation:
             watching_gathers(None if self._layers is None else self._layers.before_gather),
         ):
             if isinstance(loop, ObservedEvaluationLoop):
-                self._values = LoggedValues(loop, points, self._warn, lambda at: self.same_samples.of_loader(at))
+                self._values = EvaluationValues(loop, points, self._warn, lambda at: self.same_samples.of_loader(at))
                 stack.callback(setattr, loop.results, "before_read", None)
             try:
                 yield
@@ -150,7 +150,7 @@ class ExactEvaluation:
                 points.wait_for_all()
                 self._reshard()
             finally:
-                points.position, self._batch = Position(Stage.AFTER_STEPS), None
+                points.position, self._batch = SyncPosition(Stage.AFTER_STEPS), None
 
     def before_start_hooks(self) -> None:
         trainer: Any = self._loop.trainer
@@ -167,7 +167,7 @@ class ExactEvaluation:
         self._assignment.plan_ahead()
         if isinstance(model := self._loop.trainer.strategy.model, DistributedDataParallel):
             sync_as_ddp_would(self._channel, model)
-        self._points.position, self._points.own_steps = Position(Stage.STEPS), 0
+        self._points.position, self._points.own_steps = SyncPosition(Stage.STEPS), 0
         self._steps_before_loader = [0] * self._channel.size
         self._calls.start_steps()
 
@@ -178,7 +178,7 @@ class ExactEvaluation:
         if self._heartbeat is not None:
             self._heartbeat.between_steps()
         step = points.own_steps - self._steps_before_loader[self._channel.me]
-        points.position = Position(Stage.STEPS, loader, step=step + 1)
+        points.position = SyncPosition(Stage.STEPS, loader, step=step + 1)
         points.own_steps += 1
         self._batch = spare(batch) if self._calls.sees_raw_calls or self._layers else None
         self._meet_for_step()
@@ -213,7 +213,7 @@ class ExactEvaluation:
             self._values.sync_step_values()
         self._points.position = self._points.position._replace(phase=Phase.BATCH_END)
 
-    def stand_in(self, position: Position, lender: int, ranks: list[int]) -> None:
+    def stand_in(self, position: SyncPosition, lender: int, ranks: list[int]) -> None:
         points, trainer = self._points, self._loop.trainer
         batch = lend(self._channel, self._batch, [lender], ranks)
         if self._channel.me not in ranks:
@@ -229,7 +229,7 @@ class ExactEvaluation:
 
     def after_steps(self) -> None:
         self._close_loaders_before(len(self._assignment.parts) if self._loop.is_sequential else 1)
-        self._points.position, self._batch = Position(Stage.AFTER_STEPS), None
+        self._points.position, self._batch = SyncPosition(Stage.AFTER_STEPS), None
         module = self._loop.trainer.lightning_module
         self._reshard()
         forget_results(module, everywhere=True)

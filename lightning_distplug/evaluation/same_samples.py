@@ -5,13 +5,15 @@ from collections.abc import Hashable, Iterable, Sequence
 from torch import nn
 
 from lightning_distplug.compat.metrics import update_counts
-from lightning_distplug.evaluation.passes import Pass
+from lightning_distplug.evaluation.passes import EvaluationPass
 
 
 class SameSamples:
     """`place` serves where the samples say nothing. It is the same on tensor-parallel peers, and else `None`."""
 
-    def __init__(self, passes: Sequence[Pass], is_sequential: bool, module: nn.Module, place: Hashable) -> None:
+    def __init__(
+        self, passes: Sequence[EvaluationPass], is_sequential: bool, module: nn.Module, place: Hashable
+    ) -> None:
         self._place = place
         self._fingerprints, self._is_sequential = [each.fingerprint for each in passes], is_sequential
         self._module = module

@@ -17,7 +17,7 @@ from lightning_distplug.collectives.participants import Kind
 from lightning_distplug.compat.raw_calls import BATCH_OF_PAIRS, describe, is_pairwise, watching_raw_calls
 from lightning_distplug.compat.sharded import own_collective_count
 from lightning_distplug.component import Groups
-from lightning_distplug.lockstep.sync_points import Position, SyncPoints
+from lightning_distplug.lockstep.sync_points import SyncPoints, SyncPosition
 
 _STOCK = "set `DistPlugStrategy(exact_eval=False)` to pad the data as stock DDP does"
 _FIX = (
@@ -31,16 +31,16 @@ _MOVES_ROWS = re.compile(rf"gather|shuffle|all_?to_?all|{BATCH_OF_PAIRS}")
 _Call = tuple[tuple[int, ...] | None, str, bool]
 
 
-class Steps(Protocol):
+class StandInRunner(Protocol):
     """The loop whose steps make the calls."""
 
     @property
     def can_stand_in(self) -> bool: ...
-    def stand_in(self, position: Position, lender: int, ranks: list[int]) -> None: ...  # runs on every rank
+    def stand_in(self, position: SyncPosition, lender: int, ranks: list[int]) -> None: ...  # runs on every rank
 
 
 class Calls:
-    def __init__(self, points: SyncPoints, steps: Steps, until_run_ends: ExitStack, groups: Groups) -> None:
+    def __init__(self, points: SyncPoints, steps: StandInRunner, until_run_ends: ExitStack, groups: Groups) -> None:
         self._is_sharded = groups.is_sharded
         self._count = partial(own_collective_count, groups.peers)
         self._points, self._steps, self._until_run_ends = points, steps, until_run_ends
@@ -50,7 +50,7 @@ class Calls:
         self._moved_data = False
         self._count_before_steps = 0
         self._stood_in_at: tuple[int, int] | None = None
-        self._pairs_allowed_at: Position | None = None
+        self._pairs_allowed_at: SyncPosition | None = None
         points.listeners["call"] = self._check
         points.listeners[_STEP] = self._require_all
 
@@ -158,6 +158,6 @@ class Calls:
                     self.loaders_that_gather.add(here.loader)
         return None
 
-    def _can_stand_in(self, here: Position, absent: list[int]) -> bool:
+    def _can_stand_in(self, here: SyncPosition, absent: list[int]) -> bool:
         lack_the_step = all(self._points.notes[rank].position.exhausted for rank in absent)
         return lack_the_step and self._stood_in_at != (here.loader, here.step) and self._steps.can_stand_in

@@ -30,7 +30,7 @@ class Phase:
     LAST = 4
 
 
-class Position(NamedTuple):
+class SyncPosition(NamedTuple):
     stage: int
     loader: int = 0
     exhausted: bool = False  # the rank has run all its steps of this loader
@@ -42,11 +42,11 @@ class Position(NamedTuple):
         return self.stage == Stage.STEPS
 
 
-AT_ONCE = Position(Stage.AT_ONCE)
+AT_ONCE = SyncPosition(Stage.AT_ONCE)
 
 
 class Note(NamedTuple):
-    position: Position
+    position: SyncPosition
     topic: str
     content: Any
     steps: int  # that the rank has started in this run
@@ -68,7 +68,7 @@ class SyncPoints:
     def __init__(self, channel: Channel, signals: Signals) -> None:
         self.channel = channel
         self._signals = signals
-        self.position = Position(Stage.BEFORE_STEPS)
+        self.position = SyncPosition(Stage.BEFORE_STEPS)
         self.own_steps = 0
         self.notes: list[Note] = []  # each rank's, in the last round
         self.rounds = 0
@@ -87,14 +87,14 @@ class SyncPoints:
         return [note.steps for note in self.notes] or [0] * self.channel.size
 
     def sync(
-        self, topic: str, content: Any = None, position: Position | None = None, payload: Any = None
+        self, topic: str, content: Any = None, position: SyncPosition | None = None, payload: Any = None
     ) -> dict[int, Any]:
         """Return the content of each rank that is at the same position."""
         channel, position = self.channel, position or self.position
         while True:
             mine = topic, content, self.own_steps, self._signals.pending, payload
             posted = map(pickle.loads, channel.swap([pickle.dumps((tuple(position), *mine))] * channel.size))
-            notes = self.notes = [Note(Position(*where), *rest) for where, *rest in posted]
+            notes = self.notes = [Note(SyncPosition(*where), *rest) for where, *rest in posted]
             earliest = min(note[:2] for note in notes)
             present = {rank: note.content for rank, note in enumerate(notes) if note[:2] == earliest}
             self._others_wait = False
@@ -122,7 +122,10 @@ class SyncPoints:
         """Sync with every rank, after all that any of them still does among the present loader's steps or hooks."""
         here = self.position
         if here.is_among_steps:
-            last, then = Position(Stage.STEPS, here.loader, exhausted=True), Position(Stage.STEPS, here.loader + 1)
+            last, then = (
+                SyncPosition(Stage.STEPS, here.loader, exhausted=True),
+                SyncPosition(Stage.STEPS, here.loader + 1),
+            )
         else:
             last, then = here._replace(phase=Phase.LAST), here._replace(step=here.step + 1)
         present = self.sync(topic, content, last)
