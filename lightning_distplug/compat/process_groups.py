@@ -1,9 +1,13 @@
 """What torch keeps private about a process group. It needs torch alone, as the collectives that use it do."""
 
+from collections import Counter
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+
+# By group name, the sends and receives of device tensors that `transfers.counting_transfers` has seen.
+DEVICE_TRANSFERS: Counter[str] = Counter()
 
 
 def timeout_of(group: dist.ProcessGroup, device_type: str) -> timedelta:
@@ -18,9 +22,10 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
 
 
 def collective_count(groups: list[dist.ProcessGroup] | None = None) -> int:
-    """Return a number that rises with each collective of this process, in `groups` or any that torch knows."""
+    """Return a number that rises with each collective, send and receive, in `groups` or any that torch knows."""
     count = 0
     for group in groups or list(dist.distributed_c10d._world.pg_map):
+        count += DEVICE_TRANSFERS.get(group.group_name, 0)
         for device in group._device_types:
             try:
                 count += group._get_backend(device)._get_sequence_number_for_group()  # type: ignore[attr-defined]

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 
 from lightning_distplug.collectives.transport.host_group import with_timeout
-from lightning_distplug.compat.process_groups import store_of, timeout_of
+from lightning_distplug.compat.process_groups import collective_count, store_of, timeout_of
+from lightning_distplug.compat.transfers import counting_transfers
 from tests.ranks import run_ranks
 
 
@@ -36,3 +37,19 @@ def test_a_gloo_group_takes_another_timeout_than_it_connected_with():
         dist.barrier()
 
     run_ranks(2, check)
+
+
+def test_sends_and_receives_are_counted_on_every_backend(hardware):
+    def check():
+        peer, one = 1 - dist.get_rank(), torch.ones(1, device=hardware.device)
+        pairs = [dist.P2POp(dist.isend, one, peer), dist.P2POp(dist.irecv, one.clone(), peer)]
+        counts = [collective_count()]
+        with counting_transfers(hardware.device):
+            (dist.send if peer else dist.recv)(one, peer)
+            counts.append(collective_count())
+            for work in dist.batch_isend_irecv(pairs):
+                work.wait()
+            counts.append(collective_count())
+        assert counts[0] < counts[1] < counts[2]
+
+    hardware.run(2, check)

@@ -10,6 +10,7 @@ It catches:
 - ranks in different collectives or with different sizes, and strided or 16-bit integer tensors (`NcclWouldFail`);
 - ranks that start collectives on two groups in different orders, and a group that only some destroy;
 - sends that rely on tags, which are ignored, and an integer `ReduceOp.AVG`, which is truncated;
+- code that expects the backend's sequence number to count sends and receives;
 - code that restores the host's random state but not the device's.
 
 It does not model time, streams, memory limits, autocast, sparse tensors, `torch.Generator(device)` or the blocking of
