@@ -80,6 +80,13 @@ def saves_shards(strategy: Any) -> bool:
     return strategy._save_distributed_checkpoint
 
 
+def index_of_shards(folder: Any) -> Any:
+    """Return what a folder of shards holds. torch chooses the reader as `dcp.load` does, so the folder may be a URL."""
+    from torch.distributed.checkpoint._storage_utils import _storage_setup
+
+    return _storage_setup(None, folder, reader=True).read_metadata()  # type: ignore[union-attr]
+
+
 def layer_sync(strategy: Any) -> Any:
     return strategy._layer_sync
 
@@ -159,7 +166,8 @@ def reshard(units: Iterable[Unit]) -> None:
 
 def lend_shards(unit: Unit) -> None:
     """Take part in another rank's gathering of `unit`."""
-    unit.lazy_init()
+    if not unit._reset_sharded_params:  # a second call would undo some of `gathering_in_bfloat16`
+        unit.lazy_init()
     unit.wait_for_unshard()
     was_whole = unit.is_unsharded
     unit._to_sharded()
@@ -168,6 +176,33 @@ def lend_shards(unit: Unit) -> None:
     unit.wait_for_unshard()
     if not was_whole:
         unit._to_sharded()
+
+
+@contextmanager
+def gathering_in_bfloat16(units: Iterable[Unit]) -> Iterator[None]:
+    """Give float32 units a `MixedPrecisionPolicy` for a while. `fully_shard` itself can only set one for good."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    before = {unit: unit.mp_policy for unit in units}
+    for unit in before:
+        _set_policy(unit, MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32))
+        # FSDP leaves these unset in a frozen unit, whose gradients would have the wrong dtype once it is unfrozen.
+        unit._orig_dtype = unit._reduce_dtype = torch.float32
+    try:
+        yield
+    finally:
+        for unit, policy in before.items():
+            _set_policy(unit, policy)
+
+
+def _set_policy(unit: Unit, policy: Any) -> None:
+    unit.wait_for_unshard()
+    unit._to_sharded()
+    unit.mp_policy = policy
+    unit._init_mp_dtypes()
+    for each in unit.fsdp_params:  # FSDP makes these once, in the dtype of the first gather
+        each.all_gather_outputs = []
+        vars(each).pop("_unsharded_param", None)
 
 
 def own_collective_count(peers: Group) -> int:

@@ -11,13 +11,15 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_distplug.compat.sharded import REST_OF_CHECKPOINT, is_dtensor, laid_out_like, saves_shards, whole
+from lightning_distplug.compat.sharded import index_of_shards, is_dtensor, laid_out_like, saves_shards, whole
 from lightning_distplug.compat.trainer_state import run_store
 from lightning_distplug.component import Component
+from lightning_distplug.sharding.storage import is_folder_of_shards, is_url, rest_file_of, save_to_url
 
 _log = logging.getLogger(__name__)
 
@@ -36,7 +38,7 @@ class Checkpoints(Component):
     Lightning's own loading pairs optimizer states with the wrong parameters unless an optimizer has them all.
     """
 
-    _folder: Path | None = None
+    _folder: str | Path | None = None
     _weights: tuple[Mapping[str, Any], bool] | None = None  # that wait for the sharding
     _store: dist.Store | None = None
     _is_set_up = _is_given_up = False
@@ -48,14 +50,17 @@ class Checkpoints(Component):
     def load_checkpoint(self, proceed: Proceed, path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         strategy = self.trainer.strategy
         path = strategy.broadcast(path)
-        self._folder = Path(path) if Path(path, REST_OF_CHECKPOINT).is_file() else None
+        self._folder = (path if is_url(path) else Path(path)) if is_folder_of_shards(path) else None
         if self._folder is not None:
-            rest = torch.load(self._folder / REST_OF_CHECKPOINT, map_location="cpu", weights_only=weights_only)
+            with get_filesystem(path).open(rest_file_of(path), "rb") as file:
+                rest = torch.load(file, map_location="cpu", weights_only=weights_only)
             # Lightning asks for this key. The states are read once there are optimizers.
             return {**rest, "optimizer_states": []} if "lr_schedulers" in rest else rest
         if Path(path).is_file():  # mapped, so that a host's ranks share one copy
             return torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
-        return strategy.checkpoint_io.load_checkpoint(path)
+        # Lightning 2.5 has no such argument, and never passes it.
+        options = {} if weights_only is None else {"weights_only": weights_only}
+        return strategy.checkpoint_io.load_checkpoint(path, **options)
 
     def load_model_state_dict(self, proceed: Proceed, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         self._weights = checkpoint, strict
@@ -103,7 +108,7 @@ class Checkpoints(Component):
         """Return what the folder has under `top`, by its path. A tensor is sharded as what `like` returns for that."""
         from torch.distributed import checkpoint as dcp
 
-        index = dcp.FileSystemReader(self._folder).read_metadata()  # type: ignore[arg-type]
+        index = index_of_shards(self._folder)
         paths = {key: path[1:] for key, path in index.planner_data.items() if path[0] == top}
         entries: dict[str, Any] = dict.fromkeys(paths)
         for key, path in paths.items():
@@ -133,11 +138,17 @@ class Checkpoints(Component):
             return {}
         return proceed(optimizer) if saves_shards(self.trainer.strategy) else self._on_rank_zero(optimizer.state_dict())
 
-    def save_checkpoint(self, proceed: Proceed, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    def save_checkpoint(
+        self, proceed: Proceed, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
         if not self.trainer.is_global_zero and "state_dict" in checkpoint:  # or any rank's buffers might be stored
             checkpoint["state_dict"] = {key: each for key, each in checkpoint["state_dict"].items() if is_dtensor(each)}
-        if not self._is_given_up:
-            proceed(checkpoint, *args, **kwargs)
+        if self._is_given_up:
+            return
+        if is_url(filepath) and storage_options is None:  # Lightning refuses those options
+            save_to_url(self.trainer.strategy, checkpoint, filepath)
+        else:
+            proceed(checkpoint, filepath, storage_options)
 
     def _on_rank_zero(self, state: Any) -> Any:
         """The other ranks keep the keys, for the hooks that edit a checkpoint."""

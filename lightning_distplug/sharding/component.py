@@ -31,7 +31,14 @@ from lightning_distplug.data.in_turn import HAS_PEERS
 from lightning_distplug.data.whole_tensors import made_whole
 from lightning_distplug.lockstep.peers import Peers
 from lightning_distplug.sharding import gradients
-from lightning_distplug.sharding.automatic import Rest, marks_of_gathered, rest_of, shard_automatically
+from lightning_distplug.sharding.automatic import (
+    Rest,
+    accept_whole_weights,
+    marks_of_gathered,
+    rest_of,
+    shard_automatically,
+)
+from lightning_distplug.sharding.precision import is_bf16_mixed, use_bfloat16
 from lightning_distplug.sharding.refusals import refuse_trainer_options
 
 Proceed = Callable[..., Any]
@@ -67,8 +74,9 @@ class Sharding(Component):
     def setup(self, proceed: Proceed, trainer: pl.Trainer) -> None:
         module, plugin = trainer.lightning_module, trainer.precision_plugin
         refuse_trainer_options(trainer)
+        was_sharded_by_us = rest_of(module) is not None
         self._shard(module)
-        self._rest = rest_of(module)
+        self._rest = rest = rest_of(module)
         self._units = units_in(self._rest or module)
         self._prepare()
         with ExitStack() as stack:
@@ -79,6 +87,10 @@ class Sharding(Component):
             self._rest.to(trainer.strategy.root_device)  # FSDP then takes note of what Lightning has converted
             self._rest(lambda: None)  # the first unit to run becomes FSDP's root
         reshard(self._units)
+        if rest is not None and not was_sharded_by_us:
+            accept_whole_weights(module)
+        if rest is not None and is_bf16_mixed(plugin):
+            use_bfloat16(rest.bfloat16_blocks, plugin, lambda: rest.is_running, self._run)
         self._peers.align_random_state()
         self._sharded_names = {name for name, each in module.named_parameters() if is_dtensor(each)}
         self.replicated = gradients.replicated_parameters(module, self._units, self._data)
@@ -100,8 +112,8 @@ class Sharding(Component):
         elif not is_sharded:
             if layer_sync(strategy) is not None:
                 layer_sync(strategy).apply(module)
-            device = strategy.root_device
-            shard_automatically(module, strategy.device_mesh["data_parallel"], self._data, device)
+            mesh, plugin = strategy.device_mesh["data_parallel"], strategy.precision_plugin
+            shard_automatically(module, mesh, self._data, strategy.root_device, is_bf16_mixed(plugin))
         elif layer_sync(strategy) is not None and rest_of(module) is None:
             raise ValueError(
                 "sync_batchnorm=True comes too late for a module that shards itself. Call "

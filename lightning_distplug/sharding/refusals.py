@@ -1,12 +1,12 @@
 """What DDP cannot take from a sharded run, and a sharded run from the Trainer."""
 
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from lightning_distplug.compat.namespaces import is_lightning
-from lightning_distplug.compat.sharded import REST_OF_CHECKPOINT, ignored_by_ddp, is_dtensor
+from lightning_distplug.compat.sharded import ignored_by_ddp, is_dtensor
+from lightning_distplug.sharding.storage import is_folder_of_shards
 
 
 def refuse_sharded_module(module: nn.Module) -> None:
@@ -19,7 +19,7 @@ def refuse_sharded_module(module: nn.Module) -> None:
 
 
 def refuse_sharded_checkpoint(path: Any) -> None:
-    if isinstance(path, str | Path) and Path(path, REST_OF_CHECKPOINT).is_file():
+    if is_folder_of_shards(path):
         raise ValueError(
             f'{path} is a sharded checkpoint. Open it with strategy="distplug_fsdp", which runs on one device too, and '
             "whose `trainer.save_checkpoint` writes a single file."

@@ -10,7 +10,7 @@ from lightning_distplug.compat.patches import Patch
 
 _FORWARD = Patch(
     "chosen submodules' `forward`",
-    "a fit with `recompute`, `compile` or `micro_batch_modules`",
+    "a fit with `recompute`, `compile` or `micro_batch_modules`; a sharded run with `bf16-mixed`",
     "A wrapper would change keys.",
 )
 

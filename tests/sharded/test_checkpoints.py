@@ -13,6 +13,7 @@ from torch import nn
 
 import lightning_distplug as dp
 from lightning_distplug.sharding import checkpoints
+from tests.outputs.test_s3 import s3  # noqa: F401
 from tests.ranks import run_ranks
 from tests.sharded.support import LM, Mesh, error_of, loader, needs_fsdp, weights
 from tests.sharded.test_training import Tokens
@@ -135,3 +136,26 @@ def test_an_exception_saves_a_checkpoint_only_if_all_ranks_can(failing):
     for error, is_saved in run_ranks(2, run):
         assert "the cause" in error
         assert is_saved == (len(failing) == 2)
+
+
+@pytest.mark.slow
+@needs_fsdp
+def test_both_kinds_of_checkpoint_go_to_an_object_store_and_resume_from_it(s3):  # noqa: F811
+    def run():
+        import fsspec.config
+
+        fsspec.config.conf["s3"] = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"], "key": "owner", "secret": "dummy"}
+        url, runs = "s3://bucket/mine/step 2.ckpt", []
+        for is_sharded in (True, False, True):  # each takes the place of the other kind
+            unbroken = fit("2x1", None, url, is_sharded)[1]
+            runs.append((fit("2x1", url), ([3, 4, 5, 6, 7], unbroken)))
+        whole = Mesh("2x1").trainer(strategy="distplug")
+        return runs, error_of(whole.validate, LM(), loader(2, 1), ckpt_path=url), os.listdir()
+
+    for runs, error, local_files in run_ranks(2, run, deadline=240):
+        for resumed, unbroken in runs:
+            torch.testing.assert_close(resumed, unbroken)
+        assert 'is a sharded checkpoint. Open it with strategy="distplug_fsdp"' in error
+        assert local_files == []
+    keys = {each["Key"].removeprefix("mine/") for each in s3[0].list_objects_v2(Bucket="bucket")["Contents"]}
+    assert keys == {f"step 2.ckpt/{name}" for name in (".metadata", "__0_0.distcp", "__1_0.distcp", "meta.pt")}
