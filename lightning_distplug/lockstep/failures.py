@@ -58,12 +58,16 @@ class Failures(Component):
         if self._error is None or self._store is None:
             return proceed(*args, **kwargs)
         self._barriers += 1
-        written, start = f"written/{self._barriers}", time.monotonic()
+        self._wait_for_rank_zero(self._store, f"written/{self._barriers}")
+
+    def _wait_for_rank_zero(self, store: dist.Store, point: str) -> None:
+        """Wait until rank 0 has reached `point` too, but only briefly if it has not failed."""
+        start = time.monotonic()
         with contextlib.suppress(RuntimeError):
             if self.trainer.is_global_zero:
-                self._store.set(written, "")
-            while not self._store.check([written]):
-                limit = strategy_timeout(self.trainer).total_seconds() if self._store.check(["failed/0"]) else _PATIENCE
+                store.set(point, "")
+            while not store.check([point]):
+                limit = strategy_timeout(self.trainer).total_seconds() if store.check(["failed/0"]) else _PATIENCE
                 if time.monotonic() - start > limit:
                     break
                 time.sleep(0.05)
@@ -72,6 +76,9 @@ class Failures(Component):
         proceed(exception)
         if self._error is not None:
             _prepare_exit(failed=True)  # the hooks may have made collectives
+        if self._store is not None and is_lightning(exception, "SIGTERMException"):
+            # Once a rank exits with an error code, its launcher kills rank 0, whose hooks may still be saving.
+            self._wait_for_rank_zero(self._store, "hooks have run")
         # A killed rank says nothing, and the others report only a closed connection.
         for rank, cause in ranks_ended_by_signal(self.trainer).items():
             hint = " The system does that when it runs out of memory." if cause.name == "SIGKILL" else ""
