@@ -1,7 +1,7 @@
-"""Lightning's calls of hooks in a fit, reporting to an observer."""
+"""Lightning's calls of hooks in a fit, with our own work around some of them."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol
 
@@ -21,34 +21,40 @@ _HOOKS = Patch(
 _BATCH_END, _EPOCH_END = "on_train_batch_end", "on_train_epoch_end"
 
 
-class Observer(Protocol):
-    has_had_no_step: bool
+RunHook = Callable[[], Any]  # calls one hook of the module, and returns its result
 
-    def before_module_hook(self, name: str) -> None: ...
-    def after_module_hook(self, name: str, response: Any) -> Any: ...
+
+class ResumedHooks(Protocol):
+    has_had_no_step: bool
 
 
 @contextmanager
-def reporting_hooks(trainer: pl.Trainer, observer: Observer) -> Iterator[None]:
+def reporting_hooks(
+    trainer: pl.Trainer, around: Mapping[str, Callable[[RunHook], Any]], resuming: ResumedHooks
+) -> Iterator[None]:
+    """Have each of the module's hooks that `around` names go through its function there."""
     calls = from_lightning(trainer, "trainer.call")
     call_callbacks = calls._call_callback_hooks
     # A checkpoint must have what that hook does, such as the update of a moving average.
     saves_last = from_lightning(trainer, "utilities.model_helpers.is_overridden")(_BATCH_END, trainer.lightning_module)
 
     def guarded(name: str) -> AbstractContextManager[None]:
-        return _without_steps(trainer) if name == _EPOCH_END and observer.has_had_no_step else nullcontext()
+        return _without_steps(trainer) if name == _EPOCH_END and resuming.has_had_no_step else nullcontext()
 
     def for_module(stock: Callable[..., Any]) -> Callable[..., Any]:
         def call(caller: pl.Trainer, name: str, *args: Any, **kwargs: Any) -> Any:
-            if caller is not trainer:
+            if caller is not trainer or name not in around:
                 return stock(caller, name, *args, **kwargs)
-            observer.before_module_hook(name)
-            response = None
-            with guarded(name):
-                response = stock(caller, name, *args, **kwargs)
-            if name == _BATCH_END and saves_last:
-                call_callbacks(trainer, name, *args, monitoring_callbacks=True)
-            return observer.after_module_hook(name, response)
+
+            def run_hook() -> Any:
+                response = None
+                with guarded(name):
+                    response = stock(caller, name, *args, **kwargs)
+                if name == _BATCH_END and saves_last:
+                    call_callbacks(trainer, name, *args, monitoring_callbacks=True)
+                return response
+
+            return around[name](run_hook)
 
         return call
 

@@ -1,12 +1,66 @@
 """The counters of Lightning's fit loops. With these set, a resumed epoch needs none of its restart logic."""
 
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import lightning.pytorch as pl
 from torch import Tensor
 
 from lightning_distplug.compat.loops import LOOPS
+from lightning_distplug.compat.namespaces import extended
+
+if TYPE_CHECKING:
+    from lightning.pytorch.loops import _TrainingEpochLoop
+else:
+    _TrainingEpochLoop = object  # `extended` supplies the loop's own class
+
+
+class ResumeObserver(Protocol):
+    """`training/resume/resuming.py` describes each member."""
+
+    @property
+    def goes_on_in_epoch(self) -> bool: ...
+    def unfinished_step(self) -> tuple[bool, bool]: ...
+
+
+class _ResumedEpochLoop(_TrainingEpochLoop):
+    resuming: ResumeObserver
+    finds_its_place: Callable[[], bool]  # in the data, after Lightning's own resume
+    _may_validate = True
+
+    def reset(self) -> None:
+        if self.resuming.goes_on_in_epoch:
+            return None
+        if not (self.restarting and self.finds_its_place()):
+            return super().reset()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
+            super().reset()
+
+    def on_run_start(self, data_fetcher: Any) -> None:
+        super().on_run_start(data_fetcher)
+        is_unfinished, may_validate = self.resuming.unfinished_step()
+        if is_unfinished:
+            with LOOPS.assign(self, "_may_validate", may_validate):
+                self.on_advance_end(data_fetcher)
+
+    def _should_check_val_fx(self, data_fetcher: Any) -> bool:
+        return self._may_validate and super()._should_check_val_fx(data_fetcher)
+
+
+@contextmanager
+def resuming_epochs(
+    trainer: pl.Trainer, resuming: ResumeObserver, finds_its_place: Callable[[], bool]
+) -> Iterator[None]:
+    loop = trainer.fit_loop.epoch_loop
+    with (
+        LOOPS.set(loop, "__class__", extended(type(loop), _ResumedEpochLoop)),
+        LOOPS.set(loop, "resuming", resuming),
+        LOOPS.set(loop, "finds_its_place", finds_its_place),
+    ):
+        yield
 
 
 class Counters(NamedTuple):

@@ -7,20 +7,22 @@ from typing import Any
 import lightning.pytorch as pl
 from torch import Tensor
 
+from lightning_distplug.compat.fit_loaders import observing_loaders
+from lightning_distplug.compat.fit_loops import observing_fit
+from lightning_distplug.compat.hook_calls import reporting_hooks
 from lightning_distplug.compat.metrics import exact_metrics, fingerprinted_metrics
 from lightning_distplug.compat.monitor_hooks import common_monitors
-from lightning_distplug.compat.resuming import stamp_of
+from lightning_distplug.compat.optimization_loop import observing_optimization
+from lightning_distplug.compat.resuming import resuming_epochs
 from lightning_distplug.compat.training_loops import (
     local_training_results,
-    observing_fit,
-    validation_is_unfinished,
 )
 from lightning_distplug.compat.training_step import step_through_ddp
 from lightning_distplug.component import Component, Groups
 from lightning_distplug.lockstep.signals import Signals
 from lightning_distplug.training.gradients.graph import require_all_gradients
 from lightning_distplug.training.gradients.step_calls import uneven_all_gather
-from lightning_distplug.training.loop import Lockstep
+from lightning_distplug.training.loop import Loop
 from lightning_distplug.training.options import TrainingOptions
 from lightning_distplug.training.resume import checkpoint as checkpoints
 
@@ -28,6 +30,8 @@ Proceed = Callable[..., Any]
 
 
 class Training(Component):
+    """Sets `loop.py` to work on Lightning's loops, and passes it the strategy's calls."""
+
     def __init__(
         self,
         trainer: pl.Trainer,
@@ -38,22 +42,22 @@ class Training(Component):
     ) -> None:
         super().__init__(trainer, groups)
         self._signals, self._options, self._common_parameters = signals, options, common_parameters
-        self._failed_in_validation = False
 
     def start(self, run: ExitStack) -> None:
         trainer, enter = self.trainer, run.enter_context
-        run.callback(self._note_end)
         results = enter(local_training_results(trainer))
         results.merges_every_step_value = self._options.exact
-        self._lockstep = Lockstep(trainer, self.groups, self._signals, results, self._options, self._common_parameters)
-        enter(observing_fit(trainer, self._lockstep))
+        loop = self._loop = Loop(trainer, self.groups, self._signals, results, self._options, self._common_parameters)
+        run.callback(loop.resuming.after_run)
+        enter(observing_loaders(trainer, loop.loaders, loop.resuming.setting_up_loaders))
+        enter(observing_fit(trainer, loop))
+        enter(observing_optimization(trainer, loop))
+        enter(resuming_epochs(trainer, loop.resuming, lambda: loop.loaders.is_dealt))
+        enter(reporting_hooks(trainer, loop.module_hooks, loop.resuming))
         if trainer.world_size > 1:
             enter(exact_metrics())
             enter(fingerprinted_metrics(lambda metric: self.groups.place))
-            enter(common_monitors(trainer, self._lockstep.values.monitored))
-
-    def _note_end(self) -> None:
-        self._failed_in_validation = validation_is_unfinished(self.trainer)
+            enter(common_monitors(trainer, loop.values.monitored))
 
     def on_train_start(self, proceed: Proceed) -> None:
         validation = self.trainer.fit_loop.epoch_loop.val_loop
@@ -63,34 +67,34 @@ class Training(Component):
 
     def batch_to_device(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
         batch = proceed(*args, **kwargs)
-        if self._lockstep.micro is not None:
-            self._lockstep.micro.after_transfer(batch)
+        if self._loop.micro is not None:
+            self._loop.micro.after_transfer(batch)
         return batch
 
     def training_step(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
-        trainer, run_step = self.trainer, self._lockstep.run_step
+        trainer, run_step = self.trainer, self._loop.run_training_step
         if not self.groups.is_sharded:
             return step_through_ddp(trainer.strategy, run_step, *args, **kwargs)
         with trainer.precision_plugin.train_step_context():
             return run_step(trainer.lightning_module.training_step, *args, **kwargs)
 
     def backward(self, proceed: Proceed, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
-        lockstep, steps = self._lockstep, self._lockstep.steps
-        if not (lockstep.is_fitting and self.trainer.training):
+        loop, runner = self._loop, self._loop.runner
+        if not (loop.is_fitting and self.trainer.training):
             return proceed(loss, *args, **kwargs)
-        with steps.in_backward():
-            result = proceed(steps.before_backward(loss), *args, **kwargs)
-        if not (steps.piece.is_last and self.trainer.lightning_module.automatic_optimization):
+        with runner.in_backward():
+            result = proceed(runner.before_backward(loss), *args, **kwargs)
+        if not (loop.current.piece.is_last and self.trainer.lightning_module.automatic_optimization):
             return result
         if not self.groups.is_sharded:
             require_all_gradients(self.trainer.strategy.model, loss, self.trainer.global_rank)
-        steps.after_backward()
-        if lockstep.micro is not None:
-            lockstep.micro.after_backward()
+        runner.after_backward()
+        if loop.micro is not None:
+            loop.micro.after_backward()
         return result
 
     def all_gather(self, proceed: Proceed, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        if self._lockstep.uneven_step and self.trainer.world_size > 1:
+        if self._loop.is_in_step and not self._loop.current.shares.is_even and self.trainer.world_size > 1:
             # Code for stock DDP counts on an entry for each rank, which exact_train cannot give it anyway.
             return uneven_all_gather(tensor, group or self.group, sync_grads, with_stand_ins=not self._options.exact)
         gathered = proceed(tensor, group, sync_grads)
@@ -99,38 +103,14 @@ class Training(Component):
         return gathered
 
     def save_checkpoint(self, proceed: Proceed, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        lockstep, state = self._lockstep, dict[str, Any]()
-        if lockstep.is_fitting and "pytorch-lightning_version" in checkpoint:
-            lockstep.require_one_model("save_checkpoint")
-        if "optimizer_states" in checkpoint:
-            if (exact := lockstep.loaders.exact) is not None and lockstep.loaders.is_cut:
-                state["order"] = dict(vars(exact.order))
-                checkpoints.drop_loader_states(checkpoint)
-            if self._failed_in_validation or validation_is_unfinished(self.trainer):
-                state["validating"] = True
-            if self._options.exact_resume and (place := self._place()) is not None:
-                state["place"] = {**place, "stamp": stamp_of(self.trainer)}
-        if state:
+        loop = self._loop
+        if loop.is_fitting and "pytorch-lightning_version" in checkpoint:
+            loop.require_one_model("save_checkpoint")
+        if "optimizer_states" in checkpoint and (state := loop.resuming.state_dict(checkpoint, loop.is_fitting)):
             checkpoint[checkpoints.KEY] = {"version": checkpoints.VERSION, **state}
         proceed(checkpoint, *args, **kwargs)
 
-    def _place(self) -> dict[str, Any] | None:
-        lockstep = self._lockstep
-        if lockstep.resume is not None:  # nothing has happened since
-            return lockstep.resume.saved
-        if not lockstep.passes or not (lockstep.is_fitting or lockstep.places.has_started):
-            return None
-        return lockstep.places.state(together=lockstep.is_fitting and not self.trainer.interrupted)
-
     def load_checkpoint(self, proceed: Proceed, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        checkpoint, lockstep = proceed(*args, **kwargs), self._lockstep
-        state = checkpoints.saved_state(checkpoint)
-        if (exact := lockstep.loaders.exact) is not None and "order" in state:
-            vars(exact.order).update(state["order"])
-            exact.restored = True
-        place = state.get("place") if self._options.exact_resume and not lockstep.is_fitting else None
-        lockstep.take_place(place)
-        if place is None:
-            checkpoints.choose_loader_states(checkpoint, self.trainer)
-            checkpoints.rerun_unfinished_validation(checkpoint)
+        checkpoint = proceed(*args, **kwargs)
+        self._loop.resuming.load_state_dict(checkpoints.saved_state(checkpoint), checkpoint, self._loop.is_fitting)
         return checkpoint

@@ -1,9 +1,12 @@
-"""The rounds of a fit. Each also carries what one rank alone may have decided, and what it has logged."""
+"""The rounds of a fit, in which the hosts tell each other what one rank alone may have decided or logged.
+
+A round is one small message from every rank to every other. An ordinary step has one.
+"""
 
 import functools
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import lightning.pytorch as pl
 
@@ -14,30 +17,40 @@ from lightning_distplug.component import Groups
 from lightning_distplug.lockstep.rounds import Round
 from lightning_distplug.lockstep.signals import TERMINATE, Signals
 from lightning_distplug.metrics.step_values import StepValues
-from lightning_distplug.training.feeding.split_streams import Reading, require_same_streams
+
+
+class Verdict(NamedTuple):
+    """What all ranks agreed on in the latest round."""
+
+    should_stop: bool = False
+    validation_is_due: bool = False  # by a `val_check_interval` in time
+    signals: int = 0  # that some rank has received, and nobody has acted on
+    hooks_log_late: bool = False  # whether a hook after `training_step` has ever logged a value that is merged
+
+
+class Rider(Protocol):
+    """Sends a few numbers of its own with every round, at no extra message."""
+
+    def note(self) -> Any:
+        """Return what this rank tells the others."""
+
+    def hear(self, notes: Sequence[Any]) -> None:
+        """Take each rank's note. All ranks do so at the same point."""
 
 
 class Decisions:
     """
     Attributes:
-        should_stop: As all ranks last agreed, and so are `validation_is_due` (by the clock) and `signals`.
-        logged_weight: This rank's in a mean that the running step logs, or `None` if the ranks count alike.
-        merged_values: Whether the last round had a step value.
-        had_late_values: Whether a hook after `training_step` has ever logged one, on any rank.
+        verdict: That of the last round that was finished.
+        logged_weight: This rank's weight in a mean that the running step logs, or `None` if the ranks count alike.
     """
 
     def __init__(
-        self,
-        trainer: pl.Trainer,
-        groups: Groups,
-        signals: Signals,
-        results: LocalResults,
-        readings: Callable[[], list[Reading]],
+        self, trainer: pl.Trainer, groups: Groups, signals: Signals, results: LocalResults, riders: Sequence[Rider]
     ) -> None:
-        self._readings, self._channel, self._counted = readings, Channel(groups.control), groups.first_peers
+        self._riders, self._channel, self._counted = riders, Channel(groups.control), groups.first_peers
         self._trainer, self._signals, self._results = trainer, signals, results
-        self.should_stop = self.validation_is_due = self.merged_values = self.had_late_values = False
-        self.signals = 0
+        self.verdict = Verdict()
         self.logged_weight: int | None = None
         self._open: tuple[Round, StepValues] | None = None
         self._late: tuple[StepValues, int | None] | None = None  # with the logger's step, if it took that one
@@ -48,11 +61,13 @@ class Decisions:
         return self.finish()
 
     def start(self, place: str, note: Any = None, value: Any = None) -> None:
-        trainer, values = self._trainer, self._take_values()
+        """Send this rank's message, and do not wait. `note` is a few numbers, and `value` anything."""
+        trainer, logged = self._trainer, self._take_logged()
         pending = self._signals.pending | TERMINATE * trainer.received_sigterm
-        own = bool(trainer.should_stop), pending, validation_time_is_up(trainer), self._readings(), note
+        riding = [rider.note() for rider in self._riders]
+        own = bool(trainer.should_stop), pending, validation_time_is_up(trainer), riding, note
         late = None if self._late is None else (self._late[0].announced, self._late[1])
-        self._open = Round(self._channel, place, own, (value, values.announced, late)), values
+        self._open = Round(self._channel, place, own, (value, logged.announced, late)), logged
 
     @property
     def is_open(self) -> bool:
@@ -63,36 +78,50 @@ class Decisions:
         assert self._open is not None
         return [each[-1] for each in self._open[0].notes()]
 
-    def finish(self) -> list[Any]:
+    def finish(self, is_after_hooks: bool = False) -> list[Any]:
+        """Set the verdict, merge the logged values, and return each rank's `value`. All ranks call this together."""
         assert self._open is not None
-        (current, step_values), self._open = self._open, None
-        stops, signals, dues, readings, _ = zip(*current.notes(), strict=True)
-        require_same_streams(readings)
-        self.should_stop, self.validation_is_due = any(stops), any(dues)
-        self.signals = functools.reduce(operator.or_, signals)
-        if self.should_stop:
+        (current, own_logged), self._open = self._open, None
+        stops, signals, dues, riding, _ = zip(*current.notes(), strict=True)
+        for rider, notes in zip(self._riders, zip(*riding, strict=True), strict=True):
+            rider.hear(notes)
+        if any(stops):
             self._trainer.should_stop = True
         values, logged, late = zip(*current.payloads(), strict=True)
+        logs_late = self.verdict.hooks_log_late or any(late) or (is_after_hooks and any(logged))
+        self.verdict = Verdict(any(stops), any(dues), functools.reduce(operator.or_, signals), logs_late)
         if any(late):
             self._merge_late({rank: each for rank, each in enumerate(late) if each})
-        self.merged_values = any(logged)
         counted = {rank: logged[rank] for rank in self._counted}
-        self._results.other_ranks_step_values.update(step_values.merge(self._channel, counted))
+        self._results.other_ranks_step_values.update(own_logged.merge(self._channel, counted))
         return list(values)
 
-    def defer_values(self) -> None:
-        """Leave what late hooks have logged to the next round."""
+    def agree_after_hooks(self, value: Any) -> list[Any]:
+        """Make a round behind a step's last hook, for the values that hooks have logged since the step's own round."""
+        self.start("the end of a training step", value=value)
+        return self.finish(is_after_hooks=True)
+
+    def defer_logged_values(self) -> None:
+        """Make no such round, and leave those values, if there are any, to the next one."""
         if self._results.unmerged_step_values:
-            self._late = self._take_values(), logger_step(self._trainer)
+            self._late = self._take_logged(), logger_step(self._trainer)
             self._late[0].withhold()
 
+    def take_signals(self) -> int:
+        signals, self.verdict = self.verdict.signals, self.verdict._replace(signals=0)
+        return signals
+
+    def postpone_timed_validation(self) -> None:
+        """Lightning validates only after a step, and that step's round will ask the clocks again."""
+        self.verdict = self.verdict._replace(validation_is_due=False)
+
     def _merge_late(self, late: dict[int, Any]) -> None:
-        own, self._late, self.had_late_values = self._late[0] if self._late else None, None, True
+        own, self._late = self._late[0] if self._late else None, None
         own = own or StepValues({}, self._results, self._trainer.strategy.root_device)
         counted = {rank: announced for rank, (announced, _) in late.items() if rank in self._counted}
         merged = own.merge(self._channel, counted, in_place=False)
         publish(self._trainer, merged, next(iter(late.values()))[1])
 
-    def _take_values(self) -> StepValues:
+    def _take_logged(self) -> StepValues:
         results, device = self._results, self._trainer.strategy.root_device
         return StepValues(results.take_step_values(), results, device, self.logged_weight)

@@ -40,17 +40,11 @@ def test_a_checkpoints_callback_can_be_put_after_the_modules_hook():
         def on_train_batch_end(self, *_):
             order.append("module")
 
-    class Observer:
+    class Resuming:
         has_had_no_step = False
-
-        def before_module_hook(self, name):
-            pass
-
-        def after_module_hook(self, name, response):
-            return response
 
     trainer = pl.Trainer(accelerator="cpu", max_steps=1, logger=False, callbacks=[Saver()])
     trainer.strategy.connect(module := Module())
-    with reporting_hooks(trainer, Observer()):
+    with reporting_hooks(trainer, {"on_train_batch_end": lambda run_hook: run_hook()}, Resuming()):
         trainer.fit(module)
     assert order == ["module", "saver"]

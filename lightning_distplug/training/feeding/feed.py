@@ -1,85 +1,136 @@
-"""Who has a batch in a step. Mostly the last step's round has said so; a rank that has none gets a stand-in."""
+"""Fetch this rank's batch for a step, and learn which ranks have one.
 
-from collections.abc import Sequence
+Mostly the last step's round has said that all do, and nobody asks. Otherwise the ranks wait for each other here, and a
+rank without a batch borrows one to stand in on.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import lightning.pytorch as pl
+
 from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.compat.training_loops import has_read_ahead
+from lightning_distplug.data.cuts import Pieces
+from lightning_distplug.data.random_state import RandomState
+from lightning_distplug.data.streams import samples_in
 from lightning_distplug.lockstep.lending import lend, spare
 from lightning_distplug.lockstep.rounds import Round
-
-# What a rank foresees of the next step.
-NO_BATCH, LAST_BATCH, MORE_BATCHES, SOME_BATCH = range(4)
+from lightning_distplug.training.feeding.loaders import Loaders
+from lightning_distplug.training.step import LAST_BATCH, MORE_BATCHES, NO_BATCH, SOME_BATCH, Shares, Step
 
 _START = "the start of a training step"
 
 
-class Offer(NamedTuple):
+class AgreedFetcher:
+    """Lightning's fetcher, with the batches and the end that all ranks agree on."""
+
+    def __init__(self, own: Any, fetch: Callable[[Any], tuple[Any, bool]]) -> None:
+        self._own, self._fetch = own, fetch
+
+    def __next__(self) -> tuple[Any, int, int]:
+        batch, self.done = self._fetch(self._own)
+        return batch, self._own.fetched - 1, 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._own, name)
+
+
+class _Offer(NamedTuple):
     """What one rank brings to a step."""
 
-    fetched: bool  # its loader has yielded something, if only `None`
+    fetched: bool  # whether its loader has yielded something, if only `None`
     has_batch: bool
-    samples: int  # 0 if its batch is a stand-in already
+    samples: int  # 0 if its batch is a stand-in's already
     is_last: bool
 
 
-class Shares(NamedTuple):
-    """One step of all ranks."""
-
-    samples: Sequence[int]  # by rank; 0 for one that stands in
-    is_last: bool
-    is_assumed: bool = False  # then every rank is taken to have one sample
-
-    @property
-    def real_ranks(self) -> list[int]:
-        return [rank for rank, count in enumerate(self.samples) if count]
-
-    @property
-    def is_even(self) -> bool:
-        return not self.is_assumed and len(set(self.samples)) == 1
+class _Fetched(NamedTuple):
+    offer: _Offer
+    batch: Any
+    pieces: Pieces | None  # if the batch is the first of them
+    planned: Shares | None  # if every rank knows what the others have
 
 
 class Feed:
-    """
-    Attributes:
-        forecasts: Each rank's for the coming step, or `None` if the ranks must ask each other.
-    """
-
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self.forecasts: Sequence[int] | None = None
-        self._spare: Any = None
+    def __init__(self, trainer: pl.Trainer, channel: Channel, loaders: Loaders) -> None:
+        self._trainer, self._channel, self._loaders = trainer, channel, loaders
+        self._random = RandomState(trainer.strategy.root_device)
+        self._yields_none = False  # then this rank can promise no batch
+        self._spare: Any = None  # a batch to stand in on, if this rank lacks one after all
         self._unread: Round | None = None
 
-    def start_step(self, offer: Offer, batch: Any, planned: Shares | None) -> tuple[Shares, Any]:
-        """Return the step, and this rank's batch for it. Raise `StopIteration` if all ranks are out of data."""
-        forecasts, self.forecasts = self.forecasts, None
+    def next_step(self, fetcher: Any, previous: Step) -> tuple[Step, Any]:
+        """Return the step's record, and this rank's batch. Raise `StopIteration` if all ranks are out of data."""
+        offer, batch, pieces, planned = self._fetch(fetcher)
+        got_none = offer.fetched and not offer.has_batch
+        self._yields_none |= got_none
+        random = self._random.get() if got_none else None
+        forecasts = previous.forecasts
         if forecasts is None or NO_BATCH in forecasts:
-            return self._asked(offer, batch)
-        shares = planned or Shares([1] * len(forecasts), set(forecasts) == {LAST_BATCH}, is_assumed=True)
-        if planned is None and SOME_BATCH in forecasts:
-            # A stream tells only now whether this batch is its last. A rank that has more need not hear the others.
-            self._unread = Round(self._channel, _START, tuple(offer))
-            if offer.is_last or not offer.has_batch:
-                told = _shares(self._unread)
-                shares = shares._replace(is_last=told.is_last) if told.real_ranks else told
-        elif planned is not None and not offer.fetched:
-            raise StopIteration
-        return shares, batch if offer.has_batch or not shares.real_ranks else spare(self._spare)
+            shares, batch = self._ask(offer, batch)
+        else:
+            shares = self._foreseen(offer, planned, forecasts)
+            batch = batch if offer.has_batch or not shares.real_ranks else spare(self._spare)
+        forecast = self._forecast(fetcher, offer.is_last)
+        return Step(shares, offer.samples, forecast, forecasts is None, pieces, random), batch
 
     def end_step(self) -> None:
         if self._unread is not None:
             unread, self._unread = self._unread, None
             unread.notes()
 
-    def _asked(self, offer: Offer, batch: Any) -> tuple[Shares, Any]:
+    def _fetch(self, fetcher: Any) -> _Fetched:
+        loaders = self._loaders
+        if loaders.exact is not None and loaders.is_dealt:
+            loaders.exact.before_fetch()
+        elif fetcher.length is not None and fetcher.fetched >= fetcher.length < self._trainer.num_training_batches:
+            fetcher.done = True  # after a resume, Lightning would start a shorter loader again
+        try:
+            batch, fetched = next(fetcher)[0], True
+        except StopIteration:
+            batch, fetched = None, False
+        is_last, pieces, planned, samples = fetcher.done or not fetched, None, None, 0
+        if loaders.is_cut:
+            planned = Shares((), is_last)
+            if fetched:
+                pieces = loaders.unpack(batch)
+                batch, planned = pieces.batches[0], Shares(loaders.samples_by_rank(pieces.cut), is_last)
+                samples = sum(pieces.cut.sizes) if planned.samples[self._channel.me] else 0
+        elif batch is not None and not (loaders.ended_with_a_repeat and not has_read_ahead(fetcher)):
+            samples = samples_in(batch, self._trainer.train_dataloader)
+        return _Fetched(_Offer(fetched, batch is not None, samples, is_last), batch, pieces, planned)
+
+    def _ask(self, offer: _Offer, batch: Any) -> tuple[Shares, Any]:
         offers = Round(self._channel, _START, tuple(offer))
         shares = _shares(offers)
         if not shares.real_ranks:
             return shares, None
-        if borrowers := [rank for rank, each in enumerate(offers.notes()) if not Offer(*each).has_batch]:
+        if borrowers := [rank for rank, each in enumerate(offers.notes()) if not _Offer(*each).has_batch]:
             batch = lend(self._channel, batch, shares.real_ranks, borrowers)
         self._spare = spare(batch)
         return shares, batch
+
+    def _foreseen(self, offer: _Offer, planned: Shares | None, forecasts: Sequence[int]) -> Shares:
+        if planned is not None:
+            if not offer.fetched:
+                raise StopIteration
+            return planned
+        shares = Shares([1] * len(forecasts), set(forecasts) == {LAST_BATCH}, is_assumed=True)
+        if SOME_BATCH in forecasts:
+            # A stream tells only now whether this batch is its last. A rank that has more need not hear the others.
+            self._unread = Round(self._channel, _START, tuple(offer))
+            if offer.is_last or not offer.has_batch:
+                told = _shares(self._unread)
+                return shares._replace(is_last=told.is_last) if told.real_ranks else told
+        return shares
+
+    def _forecast(self, fetcher: Any, is_last: bool) -> int | None:
+        if self._yields_none or (self._loaders.exact is not None and not self._loaders.is_cut):
+            return None
+        if is_last:
+            return NO_BATCH
+        return min(fetcher.length - fetcher.fetched, MORE_BATCHES) if self._loaders.has_exact_length else SOME_BATCH
 
 
 def _shares(offers: Round) -> Shares:

@@ -35,7 +35,7 @@ _CALL = "exact_train"
 _STEPS_AT_ONCE = 32
 
 
-class _Part(NamedTuple):
+class _RankPart(NamedTuple):
     """One rank's part in one step."""
 
     cut: Cut
@@ -67,7 +67,7 @@ class DealtPass(BasePass):
     """Loads what one loader is dealt."""
 
     def __init__(self, view: Any, source: GlobalBatches, is_seeded: bool) -> None:
-        self._source, self._keys, self._steps = source, _Queue(), deque[tuple[_Part, int]]()
+        self._source, self._keys, self._steps = source, _Queue(), deque[tuple[_RankPart, int]]()
         dataset = SeededDataset(view.dataset) if is_seeded else view.dataset
         self.loader = with_attributes(
             with_index_sampler(view, self._keys), dataset=dataset, generator=torch.Generator()
@@ -85,7 +85,7 @@ class DealtPass(BasePass):
         self._steps.clear()
         self.loader.generator.manual_seed(worker_seed)
 
-    def deal(self, part: _Part, keys: Sequence[Any]) -> None:
+    def deal(self, part: _RankPart, keys: Sequence[Any]) -> None:
         self._keys.extend(keys)
         self._steps.append((part, len(keys)))
 
@@ -121,7 +121,7 @@ class GlobalBatchFeed:
         self._lengths: Any = None
         self._combination = ""
         self._lookahead = self._unfetched = 0
-        self._upcoming: Iterator[list[_Part]] | None = None
+        self._upcoming: Iterator[list[_RankPart]] | None = None
 
     @property
     def deals(self) -> bool:
@@ -228,7 +228,7 @@ class GlobalBatchFeed:
         with preparing(channel, _CALL):
             steps = list(itertools.islice(self._upcoming, count)) if channel.me == 0 else []
             messages = [pickled([step[rank] for step in steps], "an index") for rank in range(channel.size)]
-        parts: list[_Part] = pickle.loads(send_each(channel, _CALL, messages)[0])
+        parts: list[_RankPart] = pickle.loads(send_each(channel, _CALL, messages)[0])
         if len(parts) < count:
             self._upcoming = None
         self._unfetched += len(parts)
@@ -237,7 +237,7 @@ class GlobalBatchFeed:
                 if keys is not None:
                     each.deal(part, keys)
 
-    def _steps(self, seeds: list[int], start: int, expected: tuple[int, int] | None) -> Iterator[list[_Part]]:
+    def _steps(self, seeds: list[int], start: int, expected: tuple[int, int] | None) -> Iterator[list[_RankPart]]:
         """Yield each rank's part of each step of the epoch, after the first `start`."""
         cycles = self._combination == "max_size_cycle" and len(self._sources) > 1
         batches = [
@@ -268,7 +268,7 @@ class GlobalBatchFeed:
 
 def parts_of(
     step: Sequence[Sequence[Any] | None], cutter: Cutter, lengths: Any, seed: int, checksum: int
-) -> list[_Part]:
+) -> list[_RankPart]:
     """Plan one step, which has a global batch or `None` for each loader."""
     places = [place for place, batch in enumerate(step) if batch is not None]
     batches = [batch for batch in step if batch is not None]
@@ -287,7 +287,7 @@ def parts_of(
     if len(counts) > 1 and cutter.micro_batch_size is None:
         for _, loads in cuts[: cuts[0][0].ranks]:
             _warn_about_proportions([len(runs[0]) for runs in loads], counts)
-    return [_Part(cut, own, checksum) for (cut, _), own in zip(cuts, zip(*keys, strict=True), strict=True)]
+    return [_RankPart(cut, own, checksum) for (cut, _), own in zip(cuts, zip(*keys, strict=True), strict=True)]
 
 
 def _warn_about_proportions(sizes: Sequence[int], counts: Sequence[int]) -> None:

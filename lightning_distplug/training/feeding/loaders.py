@@ -8,19 +8,21 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import DataLoader
 
 from lightning_distplug.collectives.agreement import CollectiveError, share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.compat.loaders import is_indexed, stop_workers, with_attributes
+from lightning_distplug.compat.training_loops import has_exact_length
 from lightning_distplug.data.cuts import Cut, Pieces
 from lightning_distplug.data.fingerprint import fingerprint_of
 from lightning_distplug.data.plan import even_runs
 from lightning_distplug.data.random_state import PrivateState, RandomState
 from lightning_distplug.training.feeding.global_batches import GlobalBatchFeed
-from lightning_distplug.training.feeding.passes import Pass
-from lightning_distplug.training.feeding.split_streams import CuttingCollate, Reading, SplitPass
+from lightning_distplug.training.feeding.passes import LoaderPass
+from lightning_distplug.training.feeding.split_streams import CuttingCollate, Reading, SplitPass, require_same_streams
 from lightning_distplug.training.options import TrainingOptions
 
 
@@ -29,6 +31,8 @@ class Loaders:
     Attributes:
         passes: What the loop iterates over.
         is_cut: Whether they yield `Pieces` of global batches.
+        is_held: True while a resume is pending. The loaders are then neither started nor loaded anew.
+        has_exact_length: Whether they yield as many batches as their lengths say.
     """
 
     def __init__(self, trainer: pl.Trainer, channel: Channel, data: Channel, options: TrainingOptions) -> None:
@@ -36,6 +40,8 @@ class Loaders:
         self.exact = GlobalBatchFeed(trainer, channel, data, options) if options.exact else None
         self.passes: Sequence[Any] = []
         self._collate: CuttingCollate | None = None
+        self.is_held = self.has_exact_length = False
+        self._known_splits: Sequence[bool] | None = None
 
     @property
     def is_dealt(self) -> bool:
@@ -46,7 +52,7 @@ class Loaders:
         return self.is_dealt or self._collate is not None
 
     @property
-    def plain(self) -> list[Pass]:
+    def plain(self) -> list[LoaderPass]:
         """The passes over whole loaders. Those that are dealt their batches need no position."""
         return [] if self.is_dealt else [getattr(each, "whole", each) for each in self.passes]
 
@@ -59,8 +65,20 @@ class Loaders:
         """Beside other loaders, whose batches are new, a repeat is trained on."""
         return len(self.passes) == 1 and getattr(self.passes[0], "has_repeated", False)
 
-    def readings(self) -> list[Reading]:
+    @property
+    def shows_other_loaders(self) -> bool:
+        """Whether `trainer.train_dataloader` is not what the loop iterates over."""
+        return self.is_cut or any(each.is_held for each in self.plain)
+
+    def note(self) -> list[Reading]:
+        """Return, for each round of the fit, what this rank has read of the split streams."""
         return [each.reading for each in self.passes if isinstance(each, SplitPass)]
+
+    def hear(self, notes: Sequence[list[Reading]]) -> None:
+        require_same_streams(notes)
+
+    def from_all_ranks(self, subject: str, value: Any) -> list[Any]:
+        return share(self._channel, subject, value)
 
     def prepare(self, loaders: list[Any], combination: str) -> list[Any] | None:
         views = None if self.exact is None else self.exact.prepare_loaders(loaders, combination)
@@ -68,8 +86,17 @@ class Loaders:
             self._options.cuts_by_length(loaders)
         return views
 
-    def make_passes(self, loaders: list[Any], known_splits: Sequence[bool] | None, takes_iterator: bool) -> None:
-        """`known_splits` says which streams a checkpoint's run found to be the same on all ranks."""
+    def make_passes(self, loaders: list[Any]) -> None:
+        step = self._trainer.lightning_module.training_step
+        takes_iterator = is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
+        self._make_passes(loaders, self._known_splits if self.is_held else None, takes_iterator)
+        for each in self.plain:
+            each.is_held = self.is_held
+
+    def after_setup(self) -> None:
+        self.has_exact_length = has_exact_length(self._trainer)
+
+    def _make_passes(self, loaders: list[Any], known_splits: Sequence[bool] | None, takes_iterator: bool) -> None:
         self.close()
         before, self._collate = self.passes, None
         if self.exact is not None and takes_iterator:
@@ -95,8 +122,8 @@ class Loaders:
         if self.exact is not None and not self.is_cut:
             self._tell_of_obstacle(self.exact.obstacle)
 
-    def _pass(self, loader: Any) -> Pass:
-        return Pass(loader, self._trainer.is_global_zero and self._trainer.progress_bar_callback is not None)
+    def _pass(self, loader: Any) -> LoaderPass:
+        return LoaderPass(loader, self._trainer.is_global_zero and self._trainer.progress_bar_callback is not None)
 
     def _stream_pass(self, loader: Any, private: PrivateState | None, is_alone: bool, needs_look: bool) -> Any:
         whole, collate, data = self._pass(loader), None, self._data
@@ -123,7 +150,7 @@ class Loaders:
         rank, ranks = (data.me, data.size) if collate is None else (0, 1)
         return SplitPass(whole, private or PrivateState(RandomState()), rank, ranks)
 
-    def _starts_alike(self, whole: Pass) -> bool:
+    def _starts_alike(self, whole: LoaderPass) -> bool:
         length = sized_len(whole)
         try:
             first = whole.peek()
@@ -163,7 +190,12 @@ class Loaders:
         for each in self.plain:
             each.end_epoch()
 
+    def hold(self, known_splits: Sequence[bool] | None) -> None:
+        """`known_splits` says which streams the checkpoint's run split."""
+        self.is_held, self._known_splits = True, known_splits
+
     def release(self) -> None:
+        self.is_held = False
         for each in self.plain:
             each.is_held = False
 

@@ -22,7 +22,7 @@ from lightning_distplug.data.shard import samplers_in
 Rest = Callable[[Iterator[Any]], Iterator[Any]]  # from all that an index sampler yields to what is left of it
 
 
-class Position(NamedTuple):
+class LoaderPosition(NamedTuple):
     """One rank's place in one loader."""
 
     batches: int  # that it has yielded since it was last started
@@ -53,7 +53,7 @@ class _Running(itertools.chain):  # type: ignore[type-arg]
     __reduce__ = BasePass.__reduce__  # type: ignore[assignment]
 
 
-class Pass(BasePass):
+class LoaderPass(BasePass):
     """
     Attributes:
         is_held: Then it yields nothing, and leaves the loader alone.
@@ -68,10 +68,10 @@ class Pass(BasePass):
         self._goes_by_state = _is_stateful(loader) and (has_own_state or not is_indexed(loader))
         self._dealer = next((each for each in parts if isinstance(each, DistributedSampler)), None)
         self.is_held = False
-        self._at = Position(0, [], {}, False, False, False, None, None, None)
+        self._at = LoaderPosition(0, [], {}, False, False, False, None, None, None)
         self._batches = 0
         self._opened: Iterator[Any] | None = None
-        self._resumes: tuple[Position, Rest | None] | None = None
+        self._resumes: tuple[LoaderPosition, Rest | None] | None = None
         self._ran_out = self._was_restored = self._state_is_off = False
         self._is_as_stored = False  # asking the loader for its state would start it, which draws a seed
 
@@ -108,7 +108,7 @@ class Pass(BasePass):
             self._at = self._at._replace(first=self._mark_of(batches))
         return bool(batches)
 
-    def position(self, at_start: bool = False) -> Position:
+    def position(self, at_start: bool = False) -> LoaderPosition:
         """`at_start` leaves out what was read ahead of an epoch's first step."""
         seed = None if self._dealer is None else self._dealer.seed
         at = self._at._replace(batches=self._batches, generators=self.random.of_others(), seed=seed)
@@ -123,7 +123,7 @@ class Pass(BasePass):
     def end_epoch(self) -> None:
         self._at, self._opened, self._ran_out, self.is_held = self._at._replace(ended=True), None, False, False
 
-    def resume(self, at: Position, in_epoch: bool, rest: Rest | None = None) -> None:
+    def resume(self, at: LoaderPosition, in_epoch: bool, rest: Rest | None = None) -> None:
         """Have the next iterator go on from `at`, or yield the `rest` of the index sampler's batches."""
         self._at, self._batches, self._opened, self._ran_out = at, at.batches, None, False
         self.is_held, self._was_restored, self._is_as_stored = at.ended and in_epoch, False, True
@@ -149,7 +149,7 @@ class Pass(BasePass):
             stop_workers(loader)
             self._start_aside()
         had_workers = _keeps_workers(loader) and vars(loader).get("_iterator") is not None
-        self._at = Position(0, [self.random.get()], {}, False, self._ran_out, had_workers, None, None, None)
+        self._at = LoaderPosition(0, [self.random.get()], {}, False, self._ran_out, had_workers, None, None, None)
         self._batches, self._ran_out, self._state_is_off, self._is_as_stored = 0, False, False, False
         return self._from_first(iter(loader), was_restored)
 
@@ -170,7 +170,7 @@ class Pass(BasePass):
             yield batch
         self._at, self._ran_out = self._at._replace(ended=self._resumes is None), True
 
-    def _rest(self, at: Position, rest: Rest | None) -> Iterator[Any]:
+    def _rest(self, at: LoaderPosition, rest: Rest | None) -> Iterator[Any]:
         loader, live, self._is_as_stored = self.loader, self.random.get(), False
         if at.had_workers and at.state is None:
             self._start_aside()
@@ -194,7 +194,7 @@ class Pass(BasePass):
         self.random.set(live)
         yield from batches
 
-    def _skipping(self, at: Position, rest: Rest, live: States) -> Iterator[Any]:
+    def _skipping(self, at: LoaderPosition, rest: Rest, live: States) -> Iterator[Any]:
         sampler = _Skipping(index_sampler(self.loader), rest, lambda: self.random.set(live))
         with drawing_from(self.loader, sampler):
             batches = iter(self.loader)
@@ -207,7 +207,7 @@ class Pass(BasePass):
         sampler.rest = None  # persistent workers keep it
         return itertools.chain(first, batches)
 
-    def _read_up(self, batches: Iterator[Any], at: Position) -> None:
+    def _read_up(self, batches: Iterator[Any], at: LoaderPosition) -> None:
         rank_zero_info(f"The training stream has no state, so its first {at.batches} batches are read again.")
         steps = tqdm(range(at.batches), "Resuming", leave=False, delay=2, disable=not self._shows_progress)
         for number, batch in zip(steps, batches, strict=False):

@@ -15,7 +15,7 @@ from lightning_distplug.compat.loaders import pinned
 from lightning_distplug.data.cuts import Cutter, Pieces
 from lightning_distplug.data.fingerprint import fingerprint_of
 from lightning_distplug.data.random_state import PrivateState, RandomState
-from lightning_distplug.training.feeding.passes import BasePass, Pass
+from lightning_distplug.training.feeding.passes import BasePass, LoaderPass
 
 Reading = tuple[int, int]  # how often a rank has asked a stream for a step's batches, and a checksum of what it got
 
@@ -27,7 +27,7 @@ class SplitPass(BasePass):
         has_repeated: Whether the last batches did not reach this rank, so that it got another's.
     """
 
-    def __init__(self, whole: Pass, private: PrivateState, rank: int, ranks: int) -> None:
+    def __init__(self, whole: LoaderPass, private: PrivateState, rank: int, ranks: int) -> None:
         self.whole, self.private, self.ranks, self._rank = whole, private, ranks, rank
         self.has_repeated = False
         self.reading: Reading = 0, 0

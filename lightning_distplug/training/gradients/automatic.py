@@ -7,7 +7,7 @@ are scaled up afterwards. Only a rank whose step was unusual waits for the round
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,25 +18,15 @@ from lightning_distplug.lockstep.lending import lend, spare
 from lightning_distplug.metrics.reduction import weighted_mean
 from lightning_distplug.training.batch_norm import buffers_kept
 from lightning_distplug.training.gradients.graph import blank_loss, is_constant, may_communicate
-from lightning_distplug.training.gradients.runner import END, Step, Steps
+from lightning_distplug.training.gradients.runner import END, RunOn, StepRunner
 from lightning_distplug.training.gradients.weights import Accumulation, Count, Items, items_in, loss_in
+from lightning_distplug.training.step import Outcome
 
 _ITEMS_ADVICE = "Return it from every step, with 0 if there are none."
 _SKIP_ADVICE = "Skip before a step's first collective or after its last, or multiply the loss by 0."
 
 
-class _Outcome(NamedTuple):
-    """How one rank's step went."""
-
-    weight: float  # of its own samples that have a loss
-    has_loss: bool
-    items: float | None  # infinite if only its device knows them
-    made_calls: bool
-    waits: bool
-    forecast: int | None
-
-
-class AutomaticSteps(Steps):
+class AutomaticRunner(StepRunner):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._accumulation = Accumulation(self._gradients)
@@ -61,19 +51,19 @@ class AutomaticSteps(Steps):
         self.items.load_state_dict(state["items"])
         self.keeps_gradients = True
 
-    def _run(self, step: Step, batch: Any) -> Any:
+    def _run(self, run_on: RunOn, batch: Any) -> Any:
         trainer: Any = self._trainer
         self.after_backward()
-        if self.piece.is_first:
+        if self.step.piece.is_first:
             self._start_step()
-        output, batch = self._attempt_for_all(step, batch)
-        self._count(output if self.is_real and self.piece.samples and not self.skipped else None)
-        if self.piece.is_last:
-            output = self._agree(step, batch, output)
-            self.skipped &= not self._weight
+        output, batch = self._attempt_for_all(run_on, batch)
+        self._count(output if not self.step.is_stand_in and self.step.piece.samples and not self.step.skipped else None)
+        if self.step.piece.is_last:
+            output = self._agree(run_on, batch, output)
+            self.step.skipped &= not self._weight
         else:
             self._weigh(None)
-            self.nothing_to_learn = output is None
+            self.step.nothing_to_learn = output is None
         if output is None:
             return blank_loss(trainer.lightning_module, trainer.strategy.root_device, with_zeros=self._is_static)
         return output
@@ -81,16 +71,16 @@ class AutomaticSteps(Steps):
     def _gradients(self) -> Iterator[Tensor]:
         return (each.grad for each in self._trainer.lightning_module.parameters() if each.grad is not None)
 
-    def _attempt_for_all(self, step: Step, batch: Any) -> tuple[Any, Any]:
+    def _attempt_for_all(self, run_on: RunOn, batch: Any) -> tuple[Any, Any]:
         """Run the step, and set `skipped`. After a skip, the output may be a stand-in's."""
-        output, batch = self._attempt(step, batch)
+        output, batch = self._attempt(run_on, batch)
         output = self._unless_constant(output)
-        self.skipped = output is None
+        self.step.skipped = output is None
         if output is not None:
             self._fewest_calls = min(self._fewest_calls, self._calls.count)
             self._good_batch = batch if self._calls.count else None
         elif self._channel.peers:
-            output = self._catch_up(step)
+            output = self._catch_up(run_on)
         return output, batch
 
     def _unless_constant(self, output: Any) -> Any:
@@ -99,7 +89,7 @@ class AutomaticSteps(Steps):
         if not (self._channel.peers and isinstance(loss, Tensor) and is_constant(loss, trainer.optimizers)):
             return output
         extras = output if isinstance(output, Mapping) else {}
-        self.skipped_output = {**extras, "loss": loss.detach() / trainer.accumulate_grad_batches}
+        self.step.skipped_output = {**extras, "loss": loss.detach() / trainer.accumulate_grad_batches}
         return None
 
     def _start_step(self) -> None:
@@ -121,21 +111,21 @@ class AutomaticSteps(Steps):
         if output is None:
             self._own_weight = 0.0
             return
-        self._own_weight = self.piece.samples if self._exact else 1
+        self._own_weight = self.step.piece.samples if self._exact else 1
         self._weight += self._own_weight
         if items is not None:
             self._step_items = items if self._step_items is None else self._step_items + items
         loss = loss_in(output)
-        if not (self.piece.is_first and self.piece.is_last) and isinstance(loss, Tensor):
+        if not (self.step.piece.is_first and self.step.piece.is_last) and isinstance(loss, Tensor):
             self._losses.append((loss.detach(), self._own_weight if items is None else items))
 
-    def _agree(self, step: Step, batch: Any, output: Any) -> Any:
+    def _agree(self, run_on: RunOn, batch: Any, output: Any) -> Any:
         """Start the step's round, and return what this rank's backward pass is to start from."""
         items = math.inf if isinstance(self._step_items, Tensor) else self._step_items
         made_calls = self._calls.count > 0
         waits = not self._weight or made_calls or items is not None or self._counts_items
-        self._decisions.start(END, (self._weight, not self.skipped, items, made_calls, waits, self.forecast))
-        self.mean_loss = weighted_mean(self._losses) if self._losses else None
+        self._decisions.start(END, (self._weight, not self.step.skipped, items, made_calls, waits, self.step.forecast))
+        self.step.mean_loss = weighted_mean(self._losses) if self._losses else None
         outcomes = self._outcomes() if waits else None
         known = outcomes if outcomes and all(each.waits for each in outcomes) else None
         self._weigh(known)
@@ -144,9 +134,9 @@ class AutomaticSteps(Steps):
             own = 0.0 if self._step_items is None else self._step_items
             self._all_items = self.items.sum_on_device(own) if math.isinf(total) else total
         if not self._present:
-            self.nothing_to_learn = self._leave_out_backward()
+            self.step.nothing_to_learn = self._leave_out_backward()
             return None
-        return self._with_graph_on_all_ranks(step, batch, output) if known and _may_miss_calls(known) else output
+        return self._with_graph_on_all_ranks(run_on, batch, output) if known and _may_miss_calls(known) else output
 
     def _leave_out_backward(self) -> bool:
         """Return false if the gradients that earlier steps have accumulated still have to be averaged."""
@@ -159,8 +149,8 @@ class AutomaticSteps(Steps):
         """Then DDP averages in every step, and gives no gradient to a rank that has brought none."""
         return getattr(self._trainer.strategy.model, "static_graph", False)
 
-    def _outcomes(self) -> list[_Outcome]:
-        outcomes = [_Outcome(*each) for each in self._decisions.notes()]
+    def _outcomes(self) -> list[Outcome]:
+        outcomes = [Outcome(*each) for each in self._decisions.notes()]
         given = {rank: each.items is not None for rank, each in enumerate(outcomes) if each.weight}
         require_same(
             "num_items", {rank: "returned" if has else "missing" for rank, has in given.items()}, _ITEMS_ADVICE
@@ -172,7 +162,7 @@ class AutomaticSteps(Steps):
             self._window_counts_items = self._counts_items
         return outcomes
 
-    def _weigh(self, known: Sequence[_Outcome] | None) -> None:
+    def _weigh(self, known: Sequence[Outcome] | None) -> None:
         """Set this batch's share, and the fraction of the step that has a loss, from what every rank knows."""
         weights = self._weights()
         whole = (sum(weights) if self._exact else len(weights)) or 1
@@ -207,11 +197,9 @@ class AutomaticSteps(Steps):
         if self._present != expected:
             self._accumulation.rescale(self._present)
         self._decisions.finish()
-        # A stand-in for a step with collectives needs a batch of that very step, which only asking first can get it.
-        forecasts: Any = [each.forecast for each in outcomes]
-        self.forecasts = None if None in forecasts or any(each.made_calls for each in outcomes) else forecasts
+        self.step.outcomes = outcomes
 
-    def _catch_up(self, step: Step) -> Any:
+    def _catch_up(self, run_on: RunOn) -> Any:
         """Make the collectives that a skipped step has left out, in which the other ranks wait."""
         made, expected = self._calls.count, self._fewest_calls
         if math.isinf(expected):  # no step has got to its end yet
@@ -221,7 +209,7 @@ class AutomaticSteps(Steps):
             return None
         if not made and self._good_batch is not None:
             with self.stand_ins.step():  # the others' gathers count on this rank, but SyncBatchNorm need not
-                output, _ = self._attempt(step, spare(self._good_batch), is_repeat=True)
+                output, _ = self._attempt(run_on, spare(self._good_batch), is_repeat=True)
             if output is not None:
                 return output
         raise RuntimeError(
@@ -229,10 +217,10 @@ class AutomaticSteps(Steps):
             f"in, and {'it is too late' if made else 'no earlier batch serves'} to make up for them. {_SKIP_ADVICE}"
         )
 
-    def _with_graph_on_all_ranks(self, step: Step, batch: Any, output: Any) -> Any:
+    def _with_graph_on_all_ranks(self, run_on: RunOn, batch: Any, output: Any) -> Any:
         """If the backward pass has collectives, a rank without a graph would miss them. Then all run the step again."""
         loss = output["loss"] if isinstance(output, Mapping) else output
-        own = output is not None, not self.skipped and may_communicate(loss)
+        own = output is not None, not self.step.skipped and may_communicate(loss)
         has_graph, communicates = zip(*share(self._channel, "a skipped step", own), strict=True)
         if all(has_graph) or not any(communicates):
             return output
@@ -240,11 +228,11 @@ class AutomaticSteps(Steps):
         batch = lend(self._channel, batch, lenders, set(range(len(has_graph))) - set(lenders))
         self._counted = [rank for rank in self._counted if rank in lenders]
         with self.stand_ins.step(), buffers_kept(self._trainer.lightning_module):
-            output, _ = self._attempt(step, batch)
+            output, _ = self._attempt(run_on, batch)
         if output is None:
             raise RuntimeError(f"training_step returned None for a batch that it had just accepted. {_SKIP_ADVICE}")
         return output
 
 
-def _may_miss_calls(outcomes: Sequence[_Outcome]) -> bool:
-    return not all(each.has_loss for each in outcomes) and any(each.made_calls for each in outcomes)
+def _may_miss_calls(outcomes: Sequence[Outcome]) -> bool:
+    return not all(each.has_loss for each in outcomes) and any(each.made_collectives for each in outcomes)

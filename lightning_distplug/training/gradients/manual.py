@@ -9,25 +9,25 @@ from torch import Tensor
 from lightning_distplug.collectives.agreement import CollectiveError, share
 from lightning_distplug.collectives.group import name_ranks
 from lightning_distplug.lockstep.lending import lend, spare
-from lightning_distplug.training.gradients.runner import END, Step, Steps
+from lightning_distplug.training.gradients.runner import END, RunOn, StepRunner
 from lightning_distplug.training.gradients.weights import share_of_step
 
 
-class ManualSteps(Steps):
+class ManualRunner(StepRunner):
     _agreed = True
     _backward_passes = 0
     _share = 1.0
     _batch: Any = None
 
-    def _run(self, step: Step, batch: Any) -> Any:
+    def _run(self, run_on: RunOn, batch: Any) -> Any:
         self._agreed, self._backward_passes, self._batch = False, 0, spare(batch)
         self._share = share_of_step(self._weights(), self._rank)
         try:
-            output, _ = self._attempt(step, batch)
+            output, _ = self._attempt(run_on, batch)
             if not self._agreed and self._meet(at_backward=False):
-                self.skipped = True
+                self.step.skipped = True
                 with self.stand_ins.step():
-                    self._attempt(step, self._batch)
+                    self._attempt(run_on, self._batch)
         finally:
             self._agreed, self._batch, self._share = True, None, 1.0
         if isinstance(output, Mapping) and "num_items" in output:

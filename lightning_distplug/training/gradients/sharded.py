@@ -19,10 +19,10 @@ from lightning_distplug.data.random_state import RandomState
 from lightning_distplug.lockstep.lending import lend, spare
 from lightning_distplug.lockstep.rounds import Round
 from lightning_distplug.training.batch_norm import buffers_kept
-from lightning_distplug.training.gradients.automatic import AutomaticSteps
+from lightning_distplug.training.gradients.automatic import AutomaticRunner
 from lightning_distplug.training.gradients.graph import parameters_reached
-from lightning_distplug.training.gradients.manual import ManualSteps
-from lightning_distplug.training.gradients.runner import Step
+from lightning_distplug.training.gradients.manual import ManualRunner
+from lightning_distplug.training.gradients.runner import RunOn
 from lightning_distplug.training.gradients.weights import loss_in
 
 _FIRST_LAYER = "the first layer of training_step"
@@ -32,7 +32,7 @@ _SKIPPED_AGAIN = (
 )
 
 
-class ShardedAutomaticSteps(AutomaticSteps):
+class ShardedAutomaticRunner(AutomaticRunner):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.items.is_shared = True
@@ -48,20 +48,20 @@ class ShardedAutomaticSteps(AutomaticSteps):
     def _leave_out_backward(self) -> bool:
         return True  # each backward pass so far has averaged its gradients
 
-    def _attempt_for_all(self, step: Step, batch: Any) -> tuple[Any, Any]:
+    def _attempt_for_all(self, run_on: RunOn, batch: Any) -> tuple[Any, Any]:
         """The output has a graph on all ranks, or on none."""
         if not self._channel.peers:
-            return super()._attempt_for_all(step, batch)
+            return super()._attempt_for_all(run_on, batch)
         random, self._entries, self._gathers, self._batch = self._random.get(), None, 0, spare(batch)
-        if self.made_calls and self._good_batch is not None:
+        if self.has_made_collectives and self._good_batch is not None:
             self._enter(True)  # a call of `torch.distributed` may come before the first layer
         with watching_gathers(self._before_gather):
-            output = self._unless_constant(self._attempt(step, batch)[0])
-        self.skipped, made = output is None, self._gathers + self._calls.count
-        if any(self._enter(False).notes()) and self.skipped and not made:
+            output = self._unless_constant(self._attempt(run_on, batch)[0])
+        self.step.skipped, made = output is None, self._gathers + self._calls.count
+        if any(self._enter(False).notes()) and self.step.skipped and not made:
             self._batch = self._batch if self._good_batch is None else spare(self._good_batch)
-            output = self._stand_in(step, is_repeat=True)
-        elif not self.skipped:
+            output = self._stand_in(run_on, is_repeat=True)
+        elif not self.step.skipped:
             self._fewest_calls = min(self._fewest_calls, made)
         elif 0 < made < self._fewest_calls < float("inf"):
             raise RuntimeError(
@@ -73,7 +73,7 @@ class ShardedAutomaticSteps(AutomaticSteps):
             del output  # with its activations
             self._borrow(has_graph)
             self._counted = [rank for rank in self._counted if has_loss[rank]]
-            output = self._again(step, random)
+            output = self._again(run_on, random)
             self._compare_graphs(output)
         batch, self._batch = self._batch, None
         self._good_batch = batch if any(has_graph) else self._good_batch
@@ -86,7 +86,7 @@ class ShardedAutomaticSteps(AutomaticSteps):
         if any(each not in self._names for each in reached):
             self._names = dict.fromkeys(reached) | names_in_graphs(self._trainer.lightning_module)
         names = sorted(filter(None, map(self._names.get, reached)))
-        own = output is not None, not self.skipped, zlib.crc32(" ".join(names).encode())
+        own = output is not None, not self.step.skipped, zlib.crc32(" ".join(names).encode())
         has_graph, has_loss, checksums = zip(*share(self._channel, "a loss", own), strict=True)
         if all(has_graph) and len(set(checksums)) > 1:
             by_rank = list(map(set, share(self._channel, "a loss", names)))
@@ -119,37 +119,37 @@ class ShardedAutomaticSteps(AutomaticSteps):
         if not can_lend[self._rank]:
             self._batch = move_data_to_device(batch, self._trainer.strategy.root_device)
 
-    def _again(self, step: Step, random: dict[str, Any]) -> Any:
+    def _again(self, run_on: RunOn, random: dict[str, Any]) -> Any:
         self._random.set(random)
         with buffers_kept(self._trainer.lightning_module):
-            return self._stand_in(step, is_repeat=False)
+            return self._stand_in(run_on, is_repeat=False)
 
-    def _stand_in(self, step: Step, is_repeat: bool) -> Any:
-        shown = self.skipped_output
+    def _stand_in(self, run_on: RunOn, is_repeat: bool) -> Any:
+        shown = self.step.skipped_output
         with self.stand_ins.step(), watching_gathers(self._before_gather):
-            output = self._unless_constant(self._attempt(step, spare(self._batch), is_repeat)[0])
+            output = self._unless_constant(self._attempt(run_on, spare(self._batch), is_repeat)[0])
         if output is None:
             raise RuntimeError(_SKIPPED_AGAIN.format(self._rank))
-        self.skipped_output = shown
+        self.step.skipped_output = shown
         return output
 
 
-class ShardedManualSteps(ManualSteps):
+class ShardedManualRunner(ManualRunner):
     _has_gathered = False
 
-    def _run(self, step: Step, batch: Any) -> Any:
+    def _run(self, run_on: RunOn, batch: Any) -> Any:
         with watching_gathers(self._before_gather):
-            return super()._run(partial(self._checked, step), batch)
+            return super()._run(partial(self._checked, run_on), batch)
 
     def _before_gather(self, unit: Unit) -> None:
         self._has_gathered = True
         if not self._agreed:
             self._meet(at_backward=True)
 
-    def _checked(self, step: Step, batch: Any) -> Any:
+    def _checked(self, run_on: RunOn, batch: Any) -> Any:
         self._has_gathered = False
-        output = step(batch)
-        if self.skipped and not (self._has_gathered or self._backward_passes):
+        output = run_on(batch)
+        if self.step.skipped and not (self._has_gathered or self._backward_passes):
             raise RuntimeError(_SKIPPED_AGAIN.format(self._rank))
         if self._agreed and not self._backward_passes:
             self._require_same(at_backward=False)

@@ -17,9 +17,11 @@ from lightning_distplug.data.whole_tensors import tensors_of
 from lightning_distplug.lockstep.lending import spare
 from lightning_distplug.metrics.reduction import weighted_mean
 from lightning_distplug.training.batch_norm import running_statistics_kept
-from lightning_distplug.training.gradients.runner import Piece, Steps
+from lightning_distplug.training.gradients.runner import StepRunner
 from lightning_distplug.training.micro_batches.modules import MicroModules
-from lightning_distplug.training.micro_batches.refusals import MODULES_ADVICE, StateWatch
+from lightning_distplug.training.micro_batches.refusals import MODULES_ADVICE, StateWatch, refuse_conflicts
+from lightning_distplug.training.options import TrainingOptions
+from lightning_distplug.training.step import Piece
 
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}
 
@@ -61,7 +63,7 @@ class MicroBatches:
         if self.modules is not None:
             self.modules.end_step()
 
-    def each(self, first: Any, steps: Steps) -> Iterator[tuple[Any, bool]]:
+    def each(self, first: Any, runner: StepRunner) -> Iterator[tuple[Any, bool]]:
         """Yield each of this rank's batches, and whether it is the last. The caller then runs the step on it."""
         pieces, results = self._pieces, self._results
         assert pieces is not None
@@ -86,27 +88,27 @@ class MicroBatches:
             if turn == 1:  # DDP gives all ranks rank 0's, whose first micro-batch is the step's first
                 self._later.enter_context(running_statistics_kept(self._trainer.lightning_module))
             results.start_batch(batch)
-            steps.piece = Piece(samples, turn == 0, is_last)
+            runner.step.piece = Piece(samples, turn == 0, is_last)
             self._reseed("step", place)
             yield batch, is_last
 
-    def around(self, steps: Steps, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def around(self, runner: StepRunner, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run the user's step, inside DDP's forward pass."""
         assert self._pieces is not None
         if self.modules is not None:
             self._reseed("step", self._pieces.cut.places[0])
             with self.modules.watching_first_step():
                 return training_step(*args, **kwargs)
-        counted = nullcontext() if steps.piece.samples else steps.stand_ins.step()
+        counted = nullcontext() if runner.step.piece.samples else runner.stand_ins.step()
         with self._watch.unchanged(self._trainer.global_step), counted:
             output = training_step(*args, **kwargs)
-        if steps.call_count:
+        if runner.collective_count:
             raise RuntimeError(
                 "micro_batch_size: training_step makes a collective, such as a gather or a shuffle, whose result would "
                 f"depend on how the batch is cut. {MODULES_ADVICE}"
             )
         if not self._has_joined:  # a sharded model's step may be run again
-            self._join_values(steps.piece)
+            self._join_values(runner.step.piece)
         return output
 
     def _join_values(self, piece: Piece) -> None:
@@ -124,6 +126,19 @@ class MicroBatches:
 
     def _reseed(self, *purpose: object) -> None:
         self._random.seed(derive_seed(self._seed, *purpose))
+
+
+def micro_batches_for(
+    trainer: pl.Trainer, results: LocalResults, options: TrainingOptions, fit: ExitStack
+) -> MicroBatches | None:
+    """Return what runs a fit's micro-batches, if it has any."""
+    if options.micro_batch_size is None:
+        return None
+    modules = MicroModules(trainer, options.micro_batch_modules, fit) if options.micro_batch_modules else None
+    refuse_conflicts(trainer, modules.named if modules else ())
+    micro = MicroBatches(trainer, results, modules)
+    fit.callback(micro.end_step)
+    return micro
 
 
 def _joined(parts: list[StepValue]) -> StepValue:

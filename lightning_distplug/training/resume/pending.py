@@ -29,18 +29,17 @@ from lightning_distplug.compat.training_loops import forget_loader_states
 from lightning_distplug.data.plan import as_stock
 from lightning_distplug.data.shard import unpadded
 from lightning_distplug.training.feeding.loaders import Loaders
-from lightning_distplug.training.feeding.passes import Pass, Position, Rest
+from lightning_distplug.training.feeding.passes import LoaderPass, LoaderPosition, Rest
 from lightning_distplug.training.resume.places import EPOCH_END, START_HOOKS, Places, shape_of
 
 _LIGHTNINGS = "`DistPlugStrategy(exact_resume=False)` resumes as Lightning does, which repeats some samples"
 
 
-class Resume:
+class PendingResume:
     """One checkpoint's place, from its loading until the first epoch's steps start.
 
     Attributes:
         stage: What is to happen next.
-        holds_loaders: Whether it is too early to reload them.
     """
 
     def __init__(
@@ -55,7 +54,6 @@ class Resume:
         self.saved, self._trainer, self._channel, self._data = saved, trainer, channel, data
         self._loaders, self._places = loaders, places
         self.stage, self._counters = saved["stage"], Counters(*saved["counters"])
-        self.holds_loaders = True
         self._has_same_ranks = saved["rank_count"] == [channel.size, data.size]
         self._is_whole = self._has_same_ranks and len(saved["ranks"]) == channel.size
 
@@ -115,7 +113,6 @@ class Resume:
 
     def before_epoch(self) -> None:
         loaders, first = self._loaders, self.saved["ranks"][0]
-        self.holds_loaders = False
         loaders.release()
         for each, (at, rest) in zip(loaders.plain, self._resumes, strict=False):
             each.resume(at, self.is_in_epoch, rest)
@@ -139,7 +136,7 @@ class Resume:
         for name, gradient in self.saved.get("gradients", {}).items():
             parameters[name].grad = laid_out_like(gradient, parameters[name])
 
-    def _plan(self) -> list[tuple[Position, Rest | None]]:
+    def _plan(self) -> list[tuple[LoaderPosition, Rest | None]]:
         """Return where each loader goes on. All ranks come to the same verdict."""
         passes, saved, counters = self._loaders.plain, self.saved, self._counters
         is_under_way = self.is_in_epoch and counters.batches > 0 and not counters.is_last_batch
@@ -184,11 +181,11 @@ class Resume:
         """Those change their size with the rank count."""
         return not self._has_same_ranks and len(shapes) == len(self.saved["shapes"]) and any(map(_is_own, shapes))
 
-    def _position(self, index: int, own: Pass, are_alike: bool) -> Position:
+    def _position(self, index: int, own: LoaderPass, are_alike: bool) -> LoaderPosition:
         ranks, me = self.saved["ranks"], self._channel.me
         if self._is_whole or (self._has_same_ranks and me < len(ranks)):
-            return Position(**ranks[me]["positions"][index])
-        at = Position(**ranks[0]["positions"][index])
+            return LoaderPosition(**ranks[me]["positions"][index])
+        at = LoaderPosition(**ranks[0]["positions"][index])
         if self._loaders.are_split[index] or (self._data.size == 1 and self.saved["are_split"][index]):
             return at
         if not are_alike and me:
@@ -218,7 +215,7 @@ class Resume:
         steps = max(steps, 0)
         self._counters = self._counters._replace(batches=self._most_steps - steps, is_last_batch=not steps)
 
-    def _dealt_anew(self, own: Pass, at: Position, shape: Any) -> tuple[Position, Rest]:
+    def _dealt_anew(self, own: LoaderPass, at: LoaderPosition, shape: Any) -> tuple[LoaderPosition, Rest]:
         """A DistributedSampler's order is the same for any rank count, and the steps so far have had its start."""
         (samples, batch_size, ranks), (_, size_before, ranks_before) = shape, self.saved["shapes"][0]
         source = index_sampler(own.loader)

@@ -25,7 +25,7 @@ from lightning_distplug.compat.sharded import holds_gradients_back, is_dtensor, 
 from lightning_distplug.compat.training_loops import epoch_is_over, is_accumulating
 from lightning_distplug.data.random_state import RandomState, States, without_arrays
 from lightning_distplug.training.feeding.loaders import Loaders
-from lightning_distplug.training.feeding.passes import Position
+from lightning_distplug.training.feeding.passes import LoaderPosition
 from lightning_distplug.training.logged_values import LoggedValues
 
 # What is to happen next. These names are stored.
@@ -37,7 +37,7 @@ _CALL = "save_checkpoint"
 class _Reading(NamedTuple):
     """Where the loaders are."""
 
-    positions: list[Position]
+    positions: list[LoaderPosition]
     private: list[States | None]  # of split streams
     random: States  # under which the next batch is loaded
 
@@ -260,7 +260,7 @@ def shape_of(loader: Any) -> list[int | None]:
     return [samples, batch_size if isinstance(batch_size, int) else None, sampler.num_replicas if is_dealt else None]
 
 
-def _plain(position: Position) -> dict[str, Any]:
+def _plain(position: LoaderPosition) -> dict[str, Any]:
     starts = list(map(without_arrays, position.starts))
     return position._replace(starts=starts, generators=without_arrays(position.generators))._asdict()
 
