@@ -1,6 +1,5 @@
 """Apply a plan of optimisations at the strategy's methods."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,8 +11,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_distplug.collectives.agreement import require_same, share
-from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.compat.ddp_order import ahead_of_ddp
 from lightning_distplug.compat.training import ddp_options, skip_next_buffer_broadcast, wrap_without_hook
 from lightning_distplug.component import Component, Groups
@@ -65,7 +62,6 @@ class Optimizations(Component):
 
     def setup(self, proceed: Callable[[Trainer], None], trainer: Trainer) -> None:
         if trainer.state.fn == "fit":
-            self._require_one_request()
             self._planner.take_in(trainer)
         proceed(trainer)
         if trainer.state.fn == "fit":
@@ -76,12 +72,6 @@ class Optimizations(Component):
         if self._fit.reducer is not None:
             self._fit.reducer.release()
         proceed()
-
-    def _require_one_request(self) -> None:
-        """Ranks with different plans would send messages of different sizes, which aborts the process."""
-        own = re.sub(r" at 0x\w+", "", str(sorted(map(repr, self._planner.asked))))
-        requests = share(Channel(self.group), "optimizations", own)
-        require_same("optimizations", dict(enumerate(requests)), "Pass the same on every rank.")
 
     def configure_ddp(self, proceed: Callable[[], None]) -> None:
         strategy: Any = self.trainer.strategy
@@ -105,10 +95,9 @@ class Optimizations(Component):
         proceed(*args, **kwargs)
 
     def backward(self, proceed: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        loss = proceed(*args, **kwargs)
-        if self._synced is not None and self.trainer.training:
-            self._synced.after_backward()
-        return loss
+        if self._synced is None or not self.trainer.training:
+            return proceed(*args, **kwargs)
+        return self._synced.backward(proceed, *args, **kwargs)
 
     def all_gather(
         self, proceed: Callable[..., Tensor], tensor: Tensor, group: Any = None, sync_grads: bool = False
@@ -116,18 +105,18 @@ class Optimizations(Component):
         return proceed(ahead_of_ddp(tensor) if sync_grads else tensor, group, sync_grads)
 
     def common_parameters(self) -> dict[str, Tensor]:
-        """Return those that must be equal on all ranks now."""
+        """Return the parameters that must be equal on all ranks now, because their gradients are averaged."""
         fit = self._fit
         options = ddp_options(self.trainer.strategy)  # type: ignore[arg-type]
-        # torch's local SGD, whose module takes long to import.
+        # An optimizer with an `averager` is torch's local SGD, whose module takes long to import.
         averages = options.averaging_period or any(hasattr(each, "averager") for each in self.trainer.optimizers)
-        if averages or fit.exchange.world_size < self.trainer.world_size or (fit.reducer and fit.reducer.apart):
+        is_apart = averages or fit.exchange.world_size < self.trainer.world_size or (fit.reducer and fit.reducer.apart)
+        if is_apart or self._synced is None:
             return {}
-        # A lookup shortens its rows in place. Another rank does so when it needs them.
+        # With `max_norm`, a lookup shortens its rows in place. Another rank does so only when it needs those rows.
         tables = (each for each in fit.module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
-        lazy = {each.weight for each in tables if each.max_norm is not None}
-        shared = ((name, each) for name, each in fit.module.named_parameters() if fit.exchange.syncs(name))
-        return {name: each for name, each in shared if each not in lazy}
+        common = self._synced.with_gradients() - {table.weight for table in tables if table.max_norm is not None}
+        return {name: parameter for name, parameter in fit.module.named_parameters() if parameter in common}
 
     def setup_optimizers(self, proceed: Callable[[Trainer], None], trainer: Trainer) -> None:
         proceed(trainer)

@@ -56,13 +56,16 @@ class Exchange:
 
     def copy_buffers_from_first_rank(self, module: torch.nn.Module) -> None:
         """Do for the fit's module, or for a copy of it, what DDP does before a forward pass."""
-        if not self._syncs_buffers:
-            return
-        with torch.inference_mode():  # a buffer that was made during validation cannot be written otherwise
-            for alike in by_dtype(buffer.data for name, buffer in module.named_buffers() if self.syncs(name)):
-                flat = self._flatten(alike)
-                dist.broadcast(flat, dist.get_global_rank(self.group, 0), group=self.group)
-                unflatten_into(alike, flat)
+        if self._syncs_buffers:
+            with torch.inference_mode():  # a buffer that was made during validation cannot be written otherwise
+                self.copy_from_first_rank(buffer.data for name, buffer in module.named_buffers() if self.syncs(name))
+
+    def copy_from_first_rank(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite each tensor with the first rank's."""
+        for alike in by_dtype(tensors):
+            flat = self._flatten(alike)
+            dist.broadcast(flat, dist.get_global_rank(self.group, 0), group=self.group)
+            unflatten_into(alike, flat)
 
     def narrowed(self, tensor: Tensor) -> Tensor:
         """Return `tensor` in the dtype that it travels in."""

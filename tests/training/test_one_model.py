@@ -1,5 +1,7 @@
 """All ranks hold one model, or an error says why not."""
 
+import copy
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -43,6 +45,9 @@ class Tuned(Model):
             self.net[2].requires_grad_(step % 2 == 0)
         elif step == 3 and self.plan in ("unfreeze", "freeze"):
             self.net[0].requires_grad_(self.plan == "unfreeze")
+        elif step == 3 and self.plan == "swap":
+            self.net[0].requires_grad_(True)
+            self.net[2].requires_grad_(False)
         elif step == 3 and self.plan == "add":
             torch.manual_seed(self.global_rank)
             self.net.append(nn.Linear(1, 1).to(self.device))
@@ -86,7 +91,7 @@ def on_one_device(*args, **options):
     indirect=["hardware"],
 )
 def test_parameters_that_are_unfrozen_frozen_or_added_get_one_devices_updates(hardware, accumulate):
-    cases = [("callback",), ("unfreeze",), ("unfreeze", True), ("freeze",), ("add",)]
+    cases = [("callback",), ("unfreeze",), ("unfreeze", True), ("freeze",), ("add",), ("swap",)]
 
     def check():
         make = lambda **more: hardware.trainer("distplug", **more)  # noqa: E731
@@ -124,6 +129,111 @@ def test_each_optimisation_syncs_them_too():
     for (each, plan), found in zip(cases, first, strict=True):
         if each in exact:
             torch.testing.assert_close(found, on_one_device(plan), msg=f"{each}, {plan}")
+
+
+class Distilled(Tuned):
+    """Has a teacher that gets no gradient. The student's first layer is frozen, unless `plan` changes that."""
+
+    def __init__(self, plan=None):
+        super().__init__(plan)
+        self.teacher = copy.deepcopy(self.net).requires_grad_(False)
+
+    def training_step(self, batch):
+        with torch.no_grad():
+            target = self.teacher(batch[:, :3])
+        return super().training_step(batch) + (self.net(batch[:, :3]) - target).square().mean()
+
+
+class NewTeacherEachEpoch(Distilled):
+    def on_train_epoch_start(self):
+        self.teacher = copy.deepcopy(self.net)
+
+
+class SamplesOnRankZero(Distilled):
+    """`unfreeze` also unfreezes the teacher, which the optimizer holds."""
+
+    def __init__(self):
+        super().__init__("freeze")
+
+    def change(self, step):
+        if step == 3 and self.trainer.is_global_zero:
+            self.freeze()
+            self.unfreeze()
+
+
+class SamplesOnEveryRank(SamplesOnRankZero):
+    def change(self, step):
+        self.unfreeze()
+
+
+class TrainsTheHeadOnly(SamplesOnRankZero):
+    """After `unfreeze`, the first layer gets gradients on rank 0, but no optimizer holds it."""
+
+    def __init__(self):
+        Distilled.__init__(self, "callback")
+
+
+class AverageOnRankZero(Tuned):
+    def __init__(self, plan="freeze", is_frozen=True):
+        super().__init__(plan)
+        self.average = copy.deepcopy(self.net).requires_grad_(not is_frozen)
+
+    def change(self, step):
+        if self.trainer.is_global_zero:
+            for average, trained in zip(self.average.parameters(), self.net.parameters(), strict=True):
+                average.data.lerp_(trained.data, 0.5)
+
+
+def train(model, strategy, ranks=2):
+    options = {"accelerator": "cpu", "devices": ranks, "max_epochs": 3, "use_distributed_sampler": False}
+    trainer = pl.Trainer(strategy=strategy, **options, **QUIET)
+    trainer.fit(model, DataLoader(ROWS[trainer.global_rank : 32 : ranks], 8 // ranks))
+    return weights(model), len(set(model.wrappers))
+
+
+def test_parameters_that_are_not_trained_neither_rebuild_ddp_nor_are_compared():
+    cases = {
+        "a teacher from deepcopy": (NewTeacherEachEpoch, ""),
+        "unfreeze on rank 0": (SamplesOnRankZero, ""),
+        "unfreeze on every rank": (SamplesOnEveryRank, ""),
+        "unfreeze what no optimizer holds": (TrainsTheHeadOnly, ""),
+        "a frozen average": (AverageOnRankZero, ""),
+        "an unused average": (lambda: AverageOnRankZero(is_frozen=False), "_find_unused_parameters_true"),
+    }
+
+    def check():
+        return [(train(make(), f"distplug{end}"), train(make(), f"ddp{end}")[0]) for make, end in cases.values()]
+
+    one_device = [train(make(), "auto", ranks=1)[0] for make, _ in cases.values()]
+    for results in run_ranks(2, check):
+        for name, ((ours, wrappers), stock), expected in zip(cases, results, one_device, strict=True):
+            torch.testing.assert_close(ours, stock, rtol=0, atol=0, msg=name)
+            torch.testing.assert_close(ours, expected, msg=name)
+            assert wrappers == 1, name
+
+
+def test_a_teacher_stays_out_of_a_ddp_that_is_built_anew():
+    class Unfreezing(NewTeacherEachEpoch):
+        def on_train_epoch_start(self):
+            super().on_train_epoch_start()
+            self.teacher.requires_grad_(True)
+
+    for found, wrappers in run_ranks(2, lambda: train(Unfreezing("unfreeze"), "distplug")):
+        torch.testing.assert_close(found, train(Unfreezing("unfreeze"), "auto", ranks=1)[0])
+        assert wrappers == 2
+
+
+def test_a_parameter_that_one_rank_alone_trains_is_named_on_every_rank():
+    class OnRankZero(Tuned):
+        def change(self, step):
+            if self.trainer.is_global_zero:
+                super().change(step)
+
+    def check():
+        with pytest.raises(dp.CollectiveError, match=r"'net.0.weight' is trained on rank 0 but frozen on rank 1"):
+            train(OnRankZero("unfreeze"), "distplug")
+
+    run_ranks(2, check)
 
 
 class OwnSchedule(Model):
