@@ -25,8 +25,9 @@ from lightning_distplug.rank_logging.spawn import LoggingSetup
 class RankLogging(Callback):
     """Show log records from the chosen ranks only, and errors from all of them.
 
-    It covers every logger, handler and loguru sink, those made later too, from the Trainer's `setup` until its
-    `teardown` or an exception. Tracebacks of a crash are never hidden.
+    It covers every logger, handler and loguru sink, those made later too, until the Trainer's `teardown` or an
+    exception. Under our strategies it starts before `prepare_data`, and under any other at the callbacks' `setup`.
+    Tracebacks of a crash are never hidden.
 
     Args:
         ranks: The ranks whose output is shown, as a number, a list, `0,2-3`, `local:0` for the first rank of each
@@ -61,8 +62,14 @@ class RankLogging(Callback):
         self._prints = prints
         self._main_setup: LoggingSetup | None = None
         self._undo = contextlib.ExitStack()
+        self._active_for: Trainer | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._active_for is not trainer:
+            self.start(trainer)
+
+    def start(self, trainer: Trainer) -> None:
+        """Filter from now until the run ends. Our strategies call this on every rank, once the ranks are connected."""
         self._undo.close()
         if sum(is_ours(each, "RankLogging") for each in trainer.callbacks) > 1:  # type: ignore[attr-defined]
             raise ValueError("RankLogging is among the callbacks twice. Keep one: its `ranks` takes a list.")
@@ -71,6 +78,8 @@ class RankLogging(Callback):
         prefix = self._prefix and not (rank == 0 and chosen == [0])
         router = Router(rank, rank in chosen, self._others_level, prefix, self._open_file(trainer))
         self._undo = until_run_ends(trainer)
+        self._active_for = trainer
+        self._undo.callback(setattr, self, "_active_for", None)
         self._undo.callback(router.close)
         self._undo.push(functools.partial(_write_exception, router))
         router.route_records()
@@ -94,7 +103,7 @@ class RankLogging(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         # The spawn launcher pickles this in the main process, just before the ranks start.
-        return {**vars(self), "_undo": contextlib.ExitStack(), "_main_setup": LoggingSetup()}
+        return {**vars(self), "_undo": contextlib.ExitStack(), "_active_for": None, "_main_setup": LoggingSetup()}
 
     def _chosen_ranks(self, trainer: Trainer) -> list[int]:
         shape = trainer.world_size, trainer.num_devices

@@ -40,6 +40,10 @@ def ddp_options(strategy: DDPStrategy) -> DDPOptions:
     )
 
 
+def finds_unused_parameters(strategy: DDPStrategy) -> bool:
+    return bool(strategy._ddp_kwargs.get("find_unused_parameters"))
+
+
 def syncs_batchnorm(strategy: DDPStrategy) -> bool:
     return strategy._layer_sync is not None
 

@@ -2,24 +2,21 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
+from lightning_distplug.compat.ddp_strategy import DDPOverrides
+from lightning_distplug.compat.training import ddp_options, finds_unused_parameters
 from lightning_distplug.component import Component, Groups
 from lightning_distplug.devices.grammar import DevicesInput
 from lightning_distplug.optimizations import Optimization, Plan
 from lightning_distplug.optimizations.component import Optimizations, Planner
 from lightning_distplug.sharding.refusals import refuse_sharded_checkpoint, refuse_sharded_module
+from lightning_distplug.strategy.launcher import KeptPredictions, ReturnsPredictions
 from lightning_distplug.strategy.mixin import DistPlugMixin, forwarded
 from lightning_distplug.strategy.options import refuse_unknown
-
-if TYPE_CHECKING:
-    _DDPStrategy = DDPStrategy
-else:
-    _DDPStrategy = object  # each namespace's `DistPlugStrategy` supplies its own
 
 # A registered name has one part from each table, and the options of all three parts.
 _NAMES: dict[str, dict[str, Any]] = {
@@ -30,7 +27,7 @@ _LAUNCHER_ENDINGS = {"": "popen", "_spawn": "spawn", "_fork": "fork", "_notebook
 _DDP_ENDINGS = {"": {}, "_find_unused_parameters_true": {"find_unused_parameters": True}}
 
 
-class DDPMixin(DistPlugMixin, _DDPStrategy):
+class DDPMixin(DistPlugMixin, DDPOverrides):
     """Lightning's DDP with exact evaluation, optimisations that are checked to work together, and device strings.
 
     The name `distplug` gives the defaults. `distplug_exact` gives one device's run on any number of devices: it sets
@@ -67,6 +64,8 @@ class DDPMixin(DistPlugMixin, _DDPStrategy):
             the same.
         **kwargs: All that `DDPStrategy` takes, such as `find_unused_parameters`, `start_method` and `timeout`.
     """
+
+    spawn_launcher_mixin = ReturnsPredictions
 
     def __init__(
         self,
@@ -113,11 +112,21 @@ class DDPMixin(DistPlugMixin, _DDPStrategy):
         components = super()._components_for(trainer, groups)
         if trainer.state.fn == "fit":
             return [*components, Optimizations(trainer, groups, self._planner)]
+        if trainer.state.fn == "predict":
+            components.insert(0, KeptPredictions(trainer, groups))
         # The last fit's optimisations still have a part in a checkpoint.
         return components + [each for each in self.components if isinstance(each, Optimizations)]
 
     def _common_parameters(self) -> dict[str, Tensor]:
         return next(each for each in self.components if isinstance(each, Optimizations)).common_parameters()
+
+    def _options_to_compare(self) -> dict[str, object]:
+        return {
+            **super()._options_to_compare(),
+            "optimizations": sorted(self._planner.asked, key=lambda optimization: optimization.name),
+            "find_unused_parameters": finds_unused_parameters(self),
+            "static_graph": ddp_options(self).static_graph,
+        }
 
     configure_ddp = forwarded("configure_ddp")
     on_train_batch_start = forwarded("on_train_batch_start")

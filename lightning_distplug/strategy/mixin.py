@@ -1,6 +1,7 @@
 """What any parallel strategy needs for our evaluation, training and stall report. It calls the components in order."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -11,9 +12,10 @@ from torch import Tensor
 
 from lightning_distplug.collectives.tracing import untraced
 from lightning_distplug.compat.connector import devices_given_to_trainer
-from lightning_distplug.compat.namespaces import import_advice
+from lightning_distplug.compat.namespaces import import_advice, is_ours
 from lightning_distplug.compat.run_end import until_run_ends
 from lightning_distplug.compat.trainer_state import group_of
+from lightning_distplug.compat.transfers import counting_transfers
 from lightning_distplug.component import Component, Groups
 from lightning_distplug.devices.errors import DeviceError, quote
 from lightning_distplug.devices.grammar import DevicesInput, parse_devices
@@ -21,9 +23,11 @@ from lightning_distplug.evaluation.component import Evaluation
 from lightning_distplug.evaluation.run import EvaluationOptions
 from lightning_distplug.lockstep.failures import Failures
 from lightning_distplug.lockstep.signals import Signals
+from lightning_distplug.optimizations.synced_parameters import held_parameters
 from lightning_distplug.stalls.component import StallReport
 from lightning_distplug.strategy.options import read_choice, read_count, read_flag, read_modules, read_seconds
 from lightning_distplug.strategy.placement import early_devices, place
+from lightning_distplug.strategy.same_options import SameOptions
 from lightning_distplug.submodules.selection import Selector
 from lightning_distplug.training.component import Training
 from lightning_distplug.training.options import TrainingOptions
@@ -39,13 +43,20 @@ def forwarded(name: str) -> Any:
 
     @functools.wraps(getattr(DDPStrategy, name))
     def method(strategy: "DistPlugMixin", *args: Any, **kwargs: Any) -> Any:
-        proceed: Callable[..., Any] = getattr(super(DistPlugMixin, strategy), name)
-        for component in reversed(strategy.components):
-            if (own := getattr(component, name, None)) is not None:
-                proceed = functools.partial(own, proceed)
-        return proceed(*args, **kwargs)
+        chain = strategy.chains.get(name)
+        if chain is None:
+            chain = strategy.chains[name] = _chain(strategy, name)
+        return chain(*args, **kwargs)
 
     return method
+
+
+def _chain(strategy: "DistPlugMixin", name: str) -> Callable[..., Any]:
+    proceed: Callable[..., Any] = getattr(super(DistPlugMixin, strategy), name)
+    for component in reversed(strategy.components):
+        if (own := getattr(component, name, None)) is not None:
+            proceed = functools.partial(own, proceed)
+    return proceed
 
 
 class DistPlugMixin(_Strategy):
@@ -95,6 +106,7 @@ class DistPlugMixin(_Strategy):
         if exact_train and not uneven_train:
             raise ValueError("exact_train=True gives ranks uneven batches. Leave out uneven_train=False.")
         self.components: list[Component] = []
+        self.chains: dict[str, Callable[..., Any]] = {}  # for each forwarded method, its way through the components
         self._run = ExitStack()
 
     def _take_devices(self, devices: DevicesInput | None) -> None:
@@ -117,8 +129,18 @@ class DistPlugMixin(_Strategy):
         return Groups(control=group_of(trainer), data=group_of(trainer))
 
     def _common_parameters(self) -> dict[str, Tensor]:
-        """Return those of a running fit that must be equal on all ranks."""
+        """Return the parameters of a running fit that every rank has a whole copy of, with averaged gradients."""
         return {}
+
+    def _trained_parameters(self) -> dict[str, Tensor]:
+        """Return the parameters that must be equal on all ranks. A frozen one may be rank 0's own moving average."""
+        held = set(held_parameters(self.optimizers))
+        return {name: each for name, each in self._common_parameters().items() if each.requires_grad and each in held}
+
+    def _options_to_compare(self) -> dict[str, object]:
+        """Return the options that must be the same on all ranks, by name."""
+        names = inspect.getfullargspec(DistPlugMixin._take_options).kwonlyargs
+        return {name: getattr(self, name) for name in names}
 
     def _components_for(self, trainer: Trainer, groups: Groups) -> list[Component]:
         """Return a run's components. A call reaches them in this order, and they start in it."""
@@ -126,6 +148,8 @@ class DistPlugMixin(_Strategy):
         components: list[Component] = [Failures(trainer, groups), signals]
         if self.stall_after is not None:
             components.append(StallReport(trainer, groups, self.stall_after))
+        if trainer.world_size > 1:  # the run's first collective, so the stall report must be watching by now
+            components.append(SameOptions(trainer, groups, self._options_to_compare()))
         if trainer.state.fn == "fit" and self.uneven_train:
             training = TrainingOptions(
                 exact=self.exact_train,
@@ -136,7 +160,7 @@ class DistPlugMixin(_Strategy):
                 is_sharded=groups.is_sharded,
                 balance=self.balance,
             )
-            components.append(Training(trainer, groups, signals, training, self._common_parameters))
+            components.append(Training(trainer, groups, signals, training, self._trained_parameters))
         if self.exact_eval:
             options = EvaluationOptions(self.eval_batches, self.exact_predict, bool(self.shard_streams))
             components.append(Evaluation(trainer, groups, signals, options))
@@ -148,9 +172,14 @@ class DistPlugMixin(_Strategy):
         trainer = self.lightning_module.trainer
         self._run.close()
         self._run = until_run_ends(trainer)
-        self.components = self._components_for(trainer, self._groups_for(trainer))
+        self._run.enter_context(counting_transfers(self.root_device))
+        self.components, self.chains = self._components_for(trainer, self._groups_for(trainer)), {}
         for component in self.components:
             component.start(self._run)
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            # A callback's first hook comes after `prepare_data` and the datamodule's `setup`, which log too.
+            if is_ours(callback, "RankLogging"):
+                callback.start(trainer)
 
     def teardown(self) -> None:
         self._run.close()
@@ -180,7 +209,7 @@ class DistPlugMixin(_Strategy):
     on_exception = forwarded("on_exception")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "components": [], "_run": ExitStack()}
+        return {**super().__getstate__(), "components": [], "chains": {}, "_run": ExitStack()}
 
     def __repr__(self) -> str:
         # The other namespace's Trainer refuses this object with nothing but its repr.

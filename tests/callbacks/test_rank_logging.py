@@ -12,7 +12,7 @@ import lightning.pytorch as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from lightning.pytorch.demos.boring_classes import BoringModel
+from lightning.pytorch.demos.boring_classes import BoringDataModule, BoringModel
 
 from lightning_distplug import RankLogging
 from lightning_distplug.compat.patches import patched
@@ -42,6 +42,29 @@ def channels():
 def test_a_line_appears_once_and_other_ranks_errors_show_with_their_rank(strategy):
     lines = lines_by_rank(info_and_error, 3, {"strategy": strategy})
     assert lines == [["step", "bad batch"], ["[rank 1] bad batch"], ["[rank 2] bad batch"]]
+
+
+def test_our_strategy_starts_it_before_the_datamodules_hooks():
+    class Data(BoringDataModule):
+        def prepare_data(self):
+            log.info("prepare")
+
+        def setup(self, stage):
+            log.info("setup-%s", stage.value)
+            super().setup(stage)
+
+    def run():
+        stream, before = listen(), channels()
+        trainer = make_trainer(RankLogging(log_dir="logs"), strategy="distplug")
+        for start in (trainer.fit, trainer.test):
+            start(Acts(lambda rank: None), datamodule=Data())
+            assert channels() == before
+        return stream.getvalue().split(), Path(f"logs/rank_{trainer.global_rank}.log").read_text()
+
+    (shown, _), (shown_on_other, others_file) = run_ranks(2, run)
+    assert shown == ["prepare", "setup-fit", "prepare", "setup-test"]
+    assert shown_on_other == []
+    assert others_file.count("setup-fit") == others_file.count("setup-test") == 1
 
 
 def test_one_device_without_a_group():

@@ -13,6 +13,7 @@ from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_distplug import DistPlugStrategy, DistPlugTrainer
 from tests.commands import free_port
@@ -33,14 +34,49 @@ class CountsRanks(BoringModel):
         self.trainer.callback_metrics["ranks"] = torch.tensor(ranks)
 
 
+@pytest.mark.parametrize("name", ["distplug", "distplug_exact"])
 @pytest.mark.parametrize("launcher", ENDINGS)
 @pytest.mark.parametrize("unused", ["", "_find_unused_parameters_true"])
-def test_each_registered_name_mirrors_lightnings_own(launcher, unused):
-    ours = pl.Trainer(accelerator="cpu", devices=2, strategy=f"distplug{launcher}{unused}", **QUIET).strategy
+def test_each_registered_name_mirrors_lightnings_own(name, launcher, unused):
+    ours = pl.Trainer(accelerator="cpu", devices=2, strategy=f"{name}{launcher}{unused}", **QUIET).strategy
     stock = StrategyRegistry.get(f"ddp{launcher}{unused}")
     assert type(ours) is DistPlugStrategy
     assert (ours._start_method, ours._ddp_kwargs) == (stock._start_method, stock._ddp_kwargs)
     assert type(stock) is DDPStrategy
+    options = ours.exact_train, ours.exact_predict, ours.shard_streams, ours.eval_batches
+    assert options == ((False, False, None, "auto") if name == "distplug" else (True, True, True, "whole"))
+
+
+def test_ddp_is_built_on_the_stream_that_runs_the_steps():
+    """There is no CUDA here, so its streams are mocks, and DDP is not told of the device that Lightning names."""
+
+    class Unfreezes(BoringModel):
+        def __init__(self):
+            super().__init__()
+            self.layer.bias.requires_grad_(False)
+
+        def on_train_batch_start(self, *_):
+            self.unfreeze()
+
+    def builds_on_side_stream(strategy):
+        builds, build, side_stream = [], DistributedDataParallel.__init__, mock.MagicMock()
+
+        def build_on_cpu(ddp, module, device_ids, **options):
+            builds.append((device_ids, side_stream.__enter__.call_count > side_stream.__exit__.call_count))
+            build(ddp, module, **options)
+
+        with (
+            mock.patch.object(DistributedDataParallel, "__init__", build_on_cpu),
+            mock.patch.object(DDPStrategy, "determine_ddp_device_ids", return_value=[3]),
+            mock.patch.multiple(torch.cuda, Stream=mock.Mock(), stream=lambda _: side_stream),
+        ):
+            limits = {"max_steps": 3, "limit_val_batches": 0}
+            pl.Trainer(accelerator="cpu", devices=2, strategy=strategy, **limits, **QUIET).fit(Unfreezes())
+        return builds
+
+    for ours, stock in run_ranks(2, lambda: [*map(builds_on_side_stream, ["distplug", "ddp"])]):
+        assert ours == [([3], False)] * 2
+        assert stock == [([3], True)]  # once Lightning fixes this, our override of `_setup_model` can go
 
 
 @pytest.mark.parametrize("trainer_class", [pl.Trainer, DistPlugTrainer])

@@ -5,6 +5,7 @@ import threading
 from unittest import mock
 
 import lightning.pytorch as pl
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -28,6 +29,10 @@ from tests.ranks import QUIET, run_ranks
         ({"eval_batches": "all"}, "Choose one of 'auto', 'whole', 'global'"),
         ({"exact_train": "yes"}, "not a bool"),
         ({"stall_after": 0}, "above 0"),
+        ({"stall_after": np.float32("nan")}, "above 0"),
+        ({"exact_train": True, "micro_batch_size": np.float64(4)}, "not a count"),
+        ({"exact_train": True, "micro_batch_size": True}, "not a count"),
+        ({"exact_train": True, "balance": True}, "balance=True .* needs `micro_batch_size`"),
         ({"exact_eval": False, "shard_streams": True}, "needs exact evaluation"),
         ({"uneven_train": False, "exact_train": True}, "Leave out uneven_train=False"),
     ],
@@ -35,6 +40,37 @@ from tests.ranks import QUIET, run_ranks
 def test_an_option_that_nothing_would_read_is_refused_at_once(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         dp.DistPlugStrategy(**options)
+
+
+def test_counts_and_seconds_may_be_numpy_numbers():
+    strategy = dp.DistPlugStrategy(exact_train=True, micro_batch_size=np.int64(4), stall_after=np.float32(1.5))
+    assert (repr(strategy.micro_batch_size), repr(strategy.stall_after)) == ("4", "1.5")
+
+
+def test_an_option_that_differs_between_ranks_is_named_on_every_rank():
+    exact = {"exact_train": True, "micro_batch_size": 2}
+    cases = [
+        (dp.DistPlugStrategy, {}, "exact_train", True),
+        (dp.DistPlugStrategy, {}, "exact_eval", False),
+        (dp.DistPlugStrategy, {}, "uneven_train", False),
+        (dp.DistPlugStrategy, {}, "stall_after", None),
+        (dp.DistPlugStrategy, {}, "find_unused_parameters", True),
+        (dp.DistPlugStrategy, {}, "optimizations", "lars"),
+        (dp.DistPlugStrategy, exact, "micro_batch_size", 4),
+        (dp.DistPlugStrategy, exact, "balance", True),
+        (dp.DistPlugModelParallelStrategy, {}, "exact_train", True),
+    ]
+
+    def check():
+        for strategy, common, name, value in cases:
+            options = {**common, name: value} if dist.get_rank() == 1 else common
+            with pytest.raises(dp.CollectiveError, match=f"The strategy's {name} is .* on ranks 0, 2 but .* on rank 1"):
+                make_trainer(strategy(**options), max_epochs=1).fit(Regressor(), loader(8))
+        with pytest.raises(dp.CollectiveError, match="eval_batches is 'auto' on ranks 0-1 but 'whole' on rank 2"):
+            strategy = dp.DistPlugStrategy(eval_batches="whole" if dist.get_rank() == 2 else " Auto")
+            make_trainer(strategy).validate(Scorer(), loader(8))
+
+    run_ranks(3, check)
 
 
 def test_optimizer_state_loads_outside_a_fit():

@@ -1,0 +1,109 @@
+"""`strategy="distplug_exact"` gives one device's run, with nothing else changed."""
+
+import pickle
+import sys
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from tests.commands import run_command
+from tests.ranks import QUIET, run_ranks
+from tests.strategy.namespaces import NEW, OLD
+from tests.training.support import ROWS, Model, Stream, weights
+
+
+def make_trainer(strategy, ranks, lightning=pl, **options):
+    return lightning.Trainer(accelerator="cpu", devices=ranks, strategy=strategy, **{**QUIET, **options})
+
+
+class Scored(Model):
+    def validation_step(self, batch):
+        self.log("sum", batch[:, 4].sum(), reduce_fx="sum")
+        self.log("spread", batch[:, 3].max() - batch[:, 3].min(), batch_size=len(batch))  # depends on its batch
+
+    def predict_step(self, batch, batch_idx):
+        return batch_idx, self.net(batch[:, :3])
+
+
+def whole_run(strategy, ranks, as_stream):
+    model, trainer = Scored(), make_trainer(strategy, ranks, max_epochs=2)
+    trainer.fit(model, DataLoader(Stream(ROWS[:7]) if as_stream else ROWS[:7], 4), DataLoader(ROWS[:23], 4))
+    scores = dict(trainer.callback_metrics)
+    return weights(model), trainer.global_step, scores, trainer.predict(model, DataLoader(ROWS[:23], 4))
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_weights_steps_scores_and_predictions_are_one_devices(ranks):
+    def check():
+        return whole_run("distplug_exact", ranks, as_stream=False), whole_run("ddp", ranks, as_stream=False)
+
+    expected = whole_run("auto", 1, as_stream=False)
+    assert (expected[1], expected[2]["sum"], len(expected[3])) == (4, sum(range(23)), 6)
+    for ours, stock in run_ranks(ranks, check):
+        torch.testing.assert_close(ours, expected)
+        for stocks_part, part in zip(stock, expected, strict=True):  # so each part needs the strategy
+            with pytest.raises((AssertionError, ValueError)):
+                torch.testing.assert_close(stocks_part, part)
+
+
+def test_a_stream_that_every_rank_reads_whole_gives_one_devices_run_too():
+    for found in run_ranks(2, whole_run, "distplug_exact", 2, as_stream=True):
+        torch.testing.assert_close(found, whole_run("auto", 1, as_stream=True))
+
+
+def predictor(lightning):
+    class Predictor(lightning.LightningModule):
+        def predict_step(self, batch, batch_idx, dataloader_idx=0):
+            return batch_idx, batch[:, None].repeat(1, 5000)  # more than a pipe holds
+
+    return Predictor()
+
+
+@pytest.mark.parametrize("namespace", [0, 1], ids=["new", "old"])
+def test_predict_returns_the_list_under_the_notebook_launcher(namespace):
+    def check():
+        from tests.strategy.namespaces import NEW, OLD
+
+        lightning, _ = (NEW, OLD)[namespace]
+        model, loaders = predictor(lightning), [DataLoader(range(23), 4), DataLoader(range(3), 2)]
+        expected = make_trainer("auto", 1, lightning).predict(model, loaders)
+        trainer = make_trainer("distplug_exact_notebook", 2, lightning)
+        found = trainer.predict(model, loaders)
+        torch.testing.assert_close(found, expected)
+        if namespace == 0:
+            torch.testing.assert_close(trainer.predict(model, loaders[0], return_predictions=True), expected[0])
+            assert trainer.predict(model, loaders, return_predictions=False) is None
+            assert make_trainer("distplug_notebook", 2).predict(model, loaders) is None  # as under stock
+
+    run_ranks(1, check, backend=None)
+
+
+@pytest.mark.parametrize("lightning", [NEW[0], OLD[0]], ids=["new", "old"])
+def test_the_launcher_survives_the_pickling_that_spawn_does(lightning):
+    strategy = make_trainer("distplug_exact_spawn", 2, lightning).strategy
+    copy = pickle.loads(pickle.dumps(strategy))
+    assert type(copy.launcher) is type(strategy.launcher)
+    assert vars(copy.launcher) == {**vars(strategy.launcher), "_strategy": copy}
+
+
+SPAWNING = """
+import lightning.pytorch as pl
+from torch.utils.data import DataLoader
+import lightning_distplug
+
+class Squares(pl.LightningModule):
+    def predict_step(self, batch):
+        return batch**2
+
+if __name__ == "__main__":
+    trainer = pl.Trainer(accelerator="cpu", devices=2, strategy="distplug_exact_spawn", logger=False)
+    print("returned", [batch.tolist() for batch in trainer.predict(Squares(), DataLoader(range(5), 2))])
+"""
+
+
+@pytest.mark.slow
+def test_predict_returns_the_list_under_the_spawn_launcher(tmp_path):
+    (tmp_path / "predict.py").write_text(SPAWNING)
+    assert "returned [[0, 1], [4, 9], [16]]" in run_command([sys.executable, "predict.py"], tmp_path)
