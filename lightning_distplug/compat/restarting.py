@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from lightning_distplug.compat.patches import Patch
 
 _CHOICE = Patch(
     "the Trainer's choice of a checkpoint",
-    "a run",
+    "a run starts",
     "Lightning looks for the last or best one on each rank's own disk, before the ranks can talk.",
 )
 
@@ -71,16 +71,14 @@ def choosing_checkpoint_late(trainer: pl.Trainer, choose: Chooser) -> Iterator[N
         return ckpt_path
 
     def load(stock: Callable[..., None], ckpt_path: Any = None, *args: Any, **kwargs: Any) -> None:
-        nonlocal look
-        own_look, look = look, None  # Lightning's tuner loads further files, by their names
-        with choose(ckpt_path, own_look) as (name, readable):
+        patches.close()
+        with choose(ckpt_path, look) as (name, readable):
             stock(readable, *args, **kwargs)
         connector._ckpt_path = name
 
-    with (
-        _CHOICE.wrap(connector, "_parse_ckpt_path", lambda stock: partial(parse, stock)),
-        _CHOICE.wrap(connector, "resume_start", lambda stock: partial(load, stock)),
-    ):
+    with ExitStack() as patches:
+        patches.enter_context(_CHOICE.wrap(connector, "_parse_ckpt_path", lambda stock: partial(parse, stock)))
+        patches.enter_context(_CHOICE.wrap(connector, "resume_start", lambda stock: partial(load, stock)))
         yield
 
 

@@ -24,6 +24,7 @@ from lightning_distplug.restarts.whole_step import WholeStep
 _log = logging.getLogger(__name__)
 
 _CALL = "Preemptible"
+_HEAD_START = 0.3  # seconds for rank 0 to claim a save, since under DDP its buffers are the ones that count
 
 Proceed = Callable[..., Any]
 
@@ -131,6 +132,7 @@ class Saver(Component):
             if (reason := self._why_not_alone()) is not None:
                 _log.warning("Preemptible cannot save step %d, because %s. %s", save.step, reason, self._what_is_kept())
                 return
+            time.sleep(0 if self.trainer.is_global_zero else _HEAD_START)
             with self.folder.claiming(save) as is_writer:
                 if is_writer and self._is_missing(save):
                     previous, self._is_alone = self.folder.newest(), True
