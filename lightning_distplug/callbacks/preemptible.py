@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_distplug.compat.namespaces import require_namespace_of
-from lightning_distplug.restarts.component import Saver, saver_of
+from lightning_distplug.restarts.component import saver_of
 
 
 class Preemptible(Callback):
@@ -34,7 +34,7 @@ class Preemptible(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require_namespace_of(trainer, self)
         strategy: Any = trainer.strategy
-        saver = next((each for each in getattr(strategy, "components", ()) if isinstance(each, Saver)), None)
+        saver = saver_of(trainer)
         if saver is None:
             raise ValueError(
                 f'Preemptible does not work with {type(strategy).__name__}. Set strategy="distplug" or another of this '

@@ -15,7 +15,7 @@ from lightning_distplug.compat.patches import Patch
 
 _CHOICE = Patch(
     "the Trainer's choice of a checkpoint",
-    "a run starts",
+    "a run that loads one starts",
     "Lightning looks for the last or best one on each rank's own disk, before the ranks can talk.",
 )
 

@@ -28,19 +28,22 @@ def chosen_checkpoint(trainer: pl.Trainer, asked: Any, look: Callable[[], Any] |
         look: Returns what Lightning makes of "last", "best" or `None` on this rank. It is `None` for a file's name.
     """
     channel, saver = Channel(group_of(trainer)), saver_of(trainer)
-    all_ask_alike = len(set(share(channel, _CALL, str(asked)))) == 1
-    if all_ask_alike and asked == "last" and saver is not None and (newest := saver.newest_on_every_node()):
+    if saver is None or not saver.ranks_ask_alike:  # each rank loads what it has asked for
+        path = look() if look else asked
+        yield path, path
+        return
+    if asked == "last" and saver.is_used and (newest := saver.newest_on_every_node()):
         yield newest, newest
         return
     path, refusal = _own_choice(look) if look else (asked, None)
     with preparing(channel, _CALL):
-        own = find(path) if channel.peers and all_ask_alike else None
+        own = find(path) if channel.peers else None
     found = share(channel, _CALL, own)
     source: Stored | None = max(filter(None, found), key=lambda each: each.modified, default=None)
-    if source is None:  # there is nothing to send, or each rank has named a file of its own
+    if source is None:
         if refusal is not None:
             raise refusal
-        if asked == "last" and path is None and saver is not None:
+        if asked == "last" and path is None and saver.is_used:
             rank_zero_info(f"There is no checkpoint in {saver.folder.url} yet, so the job starts from the beginning.")
         elif asked == "last" and path is None:
             rank_zero_warn(

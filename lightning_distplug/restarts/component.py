@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from contextvars import ContextVar
 from typing import Any
 
 import lightning.pytorch as pl
@@ -26,16 +27,20 @@ _log = logging.getLogger(__name__)
 _CALL = "Preemptible"
 _HEAD_START = 0.3  # seconds for rank 0 to claim a save, since under DDP its buffers are the ones that count
 
+CKPT_PATH = ContextVar("ckpt_path", default="None")  # as this rank has passed it to the running Trainer
+
 Proceed = Callable[..., Any]
 
 
 class Saver(Component):
-    """It does nothing until the callback calls `use`. It is the last component, so a checkpoint reaches it complete.
+    """It saves nothing until the callback calls `use`. It is the last component, so a checkpoint reaches it complete.
 
     Another component that keeps part of a checkpoint on each rank defines `why_not_save_alone`, which returns the
     reason or `None`, and must not talk to other ranks.
 
     Attributes:
+        ranks_ask_alike: Whether all ranks have passed the same `ckpt_path`. One that has passed none loads nothing, so
+            this must be known beforehand.
         is_training: True from the start of training until its last checkpoint is saved.
     """
 
@@ -50,6 +55,7 @@ class Saver(Component):
         self._signals = next(each for each in others if isinstance(each, Signals))
 
     def start(self, run: ExitStack) -> None:
+        self.ranks_ask_alike = len(set(share(self._channel, "ckpt_path", CKPT_PATH.get()))) == 1
         run.callback(lambda: self._whole_step and self._whole_step.note_failure())
 
     def use(self, folder: str, seconds: float) -> None:
@@ -105,6 +111,7 @@ class Saver(Component):
         save = Save(self.trainer.global_step, self._number)
         self._number += 1
         self._save(save)
+        share(self._channel, _CALL, None)  # the file is written
         self._copy_to_every_node(save, owner=0)
         self._signals.save_at(time.monotonic() + self._seconds, self._save_together)
 
@@ -212,6 +219,5 @@ class Saver(Component):
 
 
 def saver_of(trainer: pl.Trainer) -> Saver | None:
-    """Return the component of the Trainer's run, if the run has a `Preemptible` that is set up."""
-    components = getattr(trainer.strategy, "components", ())
-    return next((each for each in components if isinstance(each, Saver) and each.is_used), None)
+    """Return the component of the Trainer's run, or `None` if the strategy is not ours or has started no run."""
+    return next((each for each in getattr(trainer.strategy, "components", ()) if isinstance(each, Saver)), None)
