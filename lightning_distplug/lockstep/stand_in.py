@@ -1,12 +1,13 @@
 """A stand-in step: a rank with no batch runs the step on another one, only so that every collective finds it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from weakref import WeakSet
 
 import lightning.pytorch as pl
 
 from lightning_distplug.compat.muted_metrics import muted
+from lightning_distplug.compat.namespaces import is_ours
 from lightning_distplug.compat.results import unlogged
 
 _STANDING_IN: "WeakSet[pl.Trainer]" = WeakSet()
@@ -35,7 +36,10 @@ class StandIns:
             return
         _STANDING_IN.add(trainer)
         try:
-            with unlogged(trainer), muted():
+            with unlogged(trainer), muted(), ExitStack() as stack:
+                for callback in trainer.callbacks:  # type: ignore[attr-defined]
+                    if is_ours(callback, "GatherLists"):
+                        stack.enter_context(callback.around_stand_in())
                 yield
         finally:
             _STANDING_IN.discard(trainer)
