@@ -65,7 +65,7 @@ class LoaderPass(BasePass):
         found = (each for part in parts for each in getattr(part, "__dict__", {}).values())
         self.random = RandomState(others=list({id(each): each for each in found if type(each) in GENERATORS}.values()))
         has_own_state = any(_is_stateful(each) and not is_torchdatas(each) for each in parts)
-        self._goes_by_state = _is_stateful(loader) and (has_own_state or not is_indexed(loader))
+        self.goes_by_state = _is_stateful(loader) and (has_own_state or not is_indexed(loader))
         self._dealer = next((each for each in parts if isinstance(each, DistributedSampler)), None)
         self.is_held = False
         self._at = LoaderPosition(0, [], {}, False, False, False, None, None, None)
@@ -77,6 +77,11 @@ class LoaderPass(BasePass):
 
     def __len__(self) -> int:
         return len(self.loader)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the loader has no running iterator. Asking a `StatefulDataLoader` for its state would start one."""
+        return self.is_held or self._is_as_stored
 
     def batches(self) -> Iterator[Any]:
         if self.is_held:
@@ -114,7 +119,7 @@ class LoaderPass(BasePass):
         at = self._at._replace(batches=self._batches, generators=self.random.of_others(), seed=seed)
         if at_start and not at.ended:
             return at._replace(batches=0, state=None)
-        if not self._goes_by_state or self._state_is_off or self._is_as_stored or self.is_held:
+        if not self.goes_by_state or self._state_is_off or self._is_as_stored or self.is_held:
             return at
         state = self.loader.state_dict()
         is_plain = is_torchdatas(self.loader) and not is_indexed(self.loader) and only_counts(state)

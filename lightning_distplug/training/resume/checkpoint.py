@@ -22,6 +22,11 @@ def saved_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
+def add_entry(checkpoint: dict[str, Any], state: dict[str, Any]) -> None:
+    if state:
+        checkpoint[KEY] = {"version": VERSION, **state}
+
+
 def _fit_loop(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return checkpoint.get("loops", {}).get("fit_loop", {})
 

@@ -59,6 +59,12 @@ class Resuming:
             vars(exact.order).update(state["order"])
             exact.restored = True
 
+    def why_not_save_alone(self) -> str | None:
+        """Return why this rank's place is not enough to resume from, if it is not. Talks to no other rank."""
+        if self._channel.peers and any(each.goes_by_state for each in self._loaders.plain):
+            return "each rank's training loader has a state of its own"
+        return None
+
     @property
     def goes_on_in_epoch(self) -> bool:
         """Whether the epoch that is starting is one that a checkpoint stopped in."""
@@ -92,6 +98,8 @@ class Resuming:
 
     def after_fetch(self) -> None: ...
 
+    def before_backward(self) -> None: ...
+
     def before_validation(self) -> None: ...
 
     def in_validation(self) -> None: ...
@@ -108,6 +116,9 @@ class Resuming:
     def after_epoch(self) -> None: ...
 
     def before_signals(self) -> None: ...
+
+    def before_sigterm(self) -> None:
+        self.before_signals()
 
     def after_run(self) -> None:
         """The run has ended, perhaps with an exception. Lightning is about to forget what it was doing."""
