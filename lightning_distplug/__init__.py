@@ -5,7 +5,9 @@ Importing this package registers the `"distplug"` strategies.
 
 from lightning_distplug import optimizations
 from lightning_distplug.callbacks.batch_shuffle import BatchShuffle
+from lightning_distplug.callbacks.gather_lists import GatherLists
 from lightning_distplug.callbacks.gather_outputs import GatherOutputs
+from lightning_distplug.callbacks.preemptible import Preemptible
 from lightning_distplug.callbacks.rank_logging import RankLogging
 from lightning_distplug.callbacks.write_outputs import WriteOutputs, read_outputs
 from lightning_distplug.checking.api import check
@@ -38,8 +40,10 @@ __all__ = [
     "DistPlugModelParallelStrategy",
     "DistPlugStrategy",
     "DistPlugTrainer",
+    "GatherLists",
     "GatherOutputs",
     "Permutation",
+    "Preemptible",
     "RankFilter",
     "RankLogging",
     "RemoteDevice",

@@ -33,7 +33,7 @@ _MISSING_EXTRA = (
 _MORE_HELP = """\
 For the strategy's options, run `distplug fit --trainer.strategy.help DistPlugStrategy`.
 For a callback's, run `distplug fit --trainer.callbacks.help RankLogging`
-(or BatchShuffle, GatherOutputs or WriteOutputs)."""
+(or BatchShuffle, GatherLists, GatherOutputs, Preemptible or WriteOutputs)."""
 _USAGE = """\
 usage: distplug {fit,validate,test,predict,check} --config FILE [flags]
        distplug demo [flags]

@@ -33,7 +33,9 @@ def _rebased(callback: type) -> type:
 
 
 BatchShuffle = _rebased(dp.BatchShuffle)  # type: ignore[misc, assignment]
+GatherLists = _rebased(dp.GatherLists)  # type: ignore[misc, assignment]
 GatherOutputs = _rebased(dp.GatherOutputs)  # type: ignore[misc, assignment]
+Preemptible = _rebased(dp.Preemptible)  # type: ignore[misc, assignment]
 RankLogging = _rebased(dp.RankLogging)  # type: ignore[misc, assignment]
 WriteOutputs = _rebased(dp.WriteOutputs)  # type: ignore[misc, assignment]
 

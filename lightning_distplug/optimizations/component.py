@@ -151,6 +151,16 @@ class Optimizations(Component):
         with self._fit.reducer.step(optimizer, closure) as reducing:
             return proceed(optimizer, reducing, *args, **kwargs)
 
+    def why_not_save_alone(self) -> str | None:
+        """Return why one rank's state is not a whole checkpoint, if it is not. `Preemptible` asks after a failure."""
+        if self._fit.reducer is not None:
+            return f"{self._fit.reducer.name} keeps a state of its own on each rank"
+        # ZeRO optimizers, ours and torch's, and torch's local SGD.
+        marks = "shard_state_dict", "consolidate_state_dict", "averager"
+        if any(hasattr(optimizer, mark) for optimizer in self.trainer.optimizers for mark in marks):
+            return "each rank has its own part of the optimizer's state"
+        return None
+
     def lightning_module_state_dict(self, proceed: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         if self._checkpointer is not None:
             self._checkpointer.before_weights()

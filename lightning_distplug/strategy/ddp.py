@@ -7,14 +7,14 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
-from lightning_distplug.compat.ddp_strategy import DDPOverrides
+from lightning_distplug.compat.strategy_overrides import DDPOverrides, wrap_launch
 from lightning_distplug.compat.training import ddp_options, finds_unused_parameters
 from lightning_distplug.component import Component, Groups
 from lightning_distplug.devices.grammar import DevicesInput
 from lightning_distplug.optimizations import Optimization, Plan
 from lightning_distplug.optimizations.component import Optimizations, Planner
 from lightning_distplug.sharding.refusals import refuse_sharded_checkpoint, refuse_sharded_module
-from lightning_distplug.strategy.launcher import KeptPredictions, ReturnsPredictions
+from lightning_distplug.strategy.launcher import KeptPredictions, returning_predictions
 from lightning_distplug.strategy.mixin import DistPlugMixin, forwarded
 from lightning_distplug.strategy.options import refuse_unknown
 
@@ -65,8 +65,6 @@ class DDPMixin(DistPlugMixin, DDPOverrides):
         **kwargs: All that `DDPStrategy` takes, such as `find_unused_parameters`, `start_method` and `timeout`.
     """
 
-    spawn_launcher_mixin = ReturnsPredictions
-
     def __init__(
         self,
         devices: DevicesInput | None = None,
@@ -107,6 +105,15 @@ class DDPMixin(DistPlugMixin, DDPOverrides):
     def plan(self) -> Plan:
         """The compiled plan. It takes in the Trainer's flags when a fit starts."""
         return self._planner.plan
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        # Lightning counts `num_nodes * num_processes` ranks, which is wrong where nodes differ in size.
+        return {**super().distributed_sampler_kwargs, "num_replicas": self.world_size}
+
+    def on_launcher_made(self) -> None:
+        super().on_launcher_made()
+        wrap_launch(self.launcher, returning_predictions)
 
     def _components_for(self, trainer: Trainer, groups: Groups) -> list[Component]:
         components = super()._components_for(trainer, groups)

@@ -4,16 +4,18 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
 from lightning_distplug.collectives.tracing import untraced
 from lightning_distplug.compat.connector import devices_given_to_trainer
 from lightning_distplug.compat.namespaces import import_advice, is_ours
+from lightning_distplug.compat.restarting import launch_through
 from lightning_distplug.compat.run_end import until_run_ends
+from lightning_distplug.compat.strategy_overrides import StrategyOverrides
 from lightning_distplug.compat.trainer_state import group_of
 from lightning_distplug.compat.transfers import counting_transfers
 from lightning_distplug.component import Component, Groups
@@ -24,6 +26,9 @@ from lightning_distplug.evaluation.run import EvaluationOptions
 from lightning_distplug.lockstep.failures import Failures
 from lightning_distplug.lockstep.signals import Signals
 from lightning_distplug.optimizations.synced_parameters import held_parameters
+from lightning_distplug.restarts.component import Saver
+from lightning_distplug.restarts.launch import run_on_rank
+from lightning_distplug.restarts.torchrun import follow_torchrun
 from lightning_distplug.stalls.component import StallReport
 from lightning_distplug.strategy.options import read_choice, read_count, read_flag, read_modules, read_seconds
 from lightning_distplug.strategy.placement import early_devices, place
@@ -31,11 +36,7 @@ from lightning_distplug.strategy.same_options import SameOptions
 from lightning_distplug.submodules.selection import Selector
 from lightning_distplug.training.component import Training
 from lightning_distplug.training.options import TrainingOptions
-
-if TYPE_CHECKING:
-    _Strategy = ParallelStrategy
-else:
-    _Strategy = object  # each strategy supplies one of Lightning's, from either namespace
+from lightning_distplug.training.resume.finished_fit import finished_fit
 
 
 def forwarded(name: str) -> Any:
@@ -59,7 +60,7 @@ def _chain(strategy: "DistPlugMixin", name: str) -> Callable[..., Any]:
     return proceed
 
 
-class DistPlugMixin(_Strategy):
+class DistPlugMixin(StrategyOverrides):
     """It stands before one of Lightning's strategies, whose `__init__` calls `_take_options` and `_take_devices`."""
 
     def _take_options(
@@ -100,9 +101,14 @@ class DistPlugMixin(_Strategy):
                 f"micro_batch_size={micro_batch_size} cuts a global batch. Set exact_train=True, and give the loader "
                 "the batch size of all devices together."
             )
-        for name in ("eval_batches", "exact_predict", "shard_streams"):
-            if not exact_eval and getattr(self, name) not in ("auto", False, None):
+        for name in ("eval_batches", "exact_predict"):
+            if not exact_eval and getattr(self, name) not in ("auto", False):
                 raise ValueError(f"{name}={getattr(self, name)!r} needs exact evaluation. Leave out exact_eval=False.")
+        if shard_streams and not (exact_eval or uneven_train):
+            raise ValueError(
+                "shard_streams=True gives ranks different numbers of batches. Leave out uneven_train=False to split a "
+                "training stream, or exact_eval=False to split one in evaluation."
+            )
         if exact_train and not uneven_train:
             raise ValueError("exact_train=True gives ranks uneven batches. Leave out uneven_train=False.")
         self.components: list[Component] = []
@@ -122,7 +128,11 @@ class DistPlugMixin(_Strategy):
         trainer_devices = devices_given_to_trainer()
         if trainer_devices is not None:
             place(self, self._device_spec, trainer_devices)  # type: ignore[arg-type]
+            follow_torchrun(self, self._device_spec is not None or trainer_devices != "auto")
         super().set_world_ranks()  # type: ignore[misc]
+
+    def on_launcher_made(self) -> None:
+        launch_through(self, run_on_rank)
 
     def _groups_for(self, trainer: Trainer) -> Groups:
         """Under plain data parallelism, every rank has samples of its own."""
@@ -161,6 +171,8 @@ class DistPlugMixin(_Strategy):
                 balance=self.balance,
             )
             components.append(Training(trainer, groups, signals, training, self._trained_parameters))
+        elif trainer.state.fn != "fit":
+            components += finished_fit(trainer, groups, self.components)
         if self.exact_eval:
             options = EvaluationOptions(self.eval_batches, self.exact_predict, bool(self.shard_streams))
             components.append(Evaluation(trainer, groups, signals, options))
@@ -173,7 +185,9 @@ class DistPlugMixin(_Strategy):
         self._run.close()
         self._run = until_run_ends(trainer)
         self._run.enter_context(counting_transfers(self.root_device))
-        self.components, self.chains = self._components_for(trainer, self._groups_for(trainer)), {}
+        groups = self._groups_for(trainer)
+        components = self._components_for(trainer, groups)
+        self.components, self.chains = [*components, Saver(trainer, groups, components)], {}
         for component in self.components:
             component.start(self._run)
         for callback in trainer.callbacks:  # type: ignore[attr-defined]

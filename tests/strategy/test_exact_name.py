@@ -1,16 +1,16 @@
 """`strategy="distplug_exact"` gives one device's run, with nothing else changed."""
 
-import pickle
 import sys
+from typing import NamedTuple
 
 import lightning.pytorch as pl
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
+import lightning_distplug as dp
 from tests.commands import run_command
 from tests.ranks import QUIET, run_ranks
-from tests.strategy.namespaces import NEW, OLD
 from tests.training.support import ROWS, Model, Stream, weights
 
 
@@ -53,10 +53,25 @@ def test_a_stream_that_every_rank_reads_whole_gives_one_devices_run_too():
         torch.testing.assert_close(found, whole_run("auto", 1, as_stream=True))
 
 
+def test_a_training_stream_can_be_split_without_exact_evaluation():
+    def fit():
+        strategy = dp.DistPlugStrategy(shard_streams=True, exact_eval=False)
+        trainer = make_trainer(strategy, 2, max_epochs=1)
+        trainer.fit(model := Model(), DataLoader(Stream(ROWS[:16]), 4))
+        return weights(model)
+
+    make_trainer("auto", 1, max_epochs=1).fit(expected := Model(), DataLoader(ROWS[:16], 8))
+    torch.testing.assert_close(run_ranks(2, fit), [weights(expected)] * 2)
+
+
 def predictor(lightning):
     class Predictor(lightning.LightningModule):
         def predict_step(self, batch, batch_idx, dataloader_idx=0):
-            return batch_idx, batch[:, None].repeat(1, 5000)  # more than a pipe holds
+            class Output(NamedTuple):  # as in pytorch-forecasting; pickle cannot name a class that is made here
+                number: int
+                wide: torch.Tensor
+
+            return Output(batch_idx, batch[:, None].repeat(1, 5000))  # more than a pipe holds
 
     return Predictor()
 
@@ -72,20 +87,15 @@ def test_predict_returns_the_list_under_the_notebook_launcher(namespace):
         trainer = make_trainer("distplug_exact_notebook", 2, lightning)
         found = trainer.predict(model, loaders)
         torch.testing.assert_close(found, expected)
+        assert found[0][5].number == 5
         if namespace == 0:
             torch.testing.assert_close(trainer.predict(model, loaders[0], return_predictions=True), expected[0])
+            trainer.save_checkpoint("model.ckpt")
+            torch.testing.assert_close(trainer.predict(model, loaders, ckpt_path="model.ckpt"), expected)
             assert trainer.predict(model, loaders, return_predictions=False) is None
             assert make_trainer("distplug_notebook", 2).predict(model, loaders) is None  # as under stock
 
     run_ranks(1, check, backend=None)
-
-
-@pytest.mark.parametrize("lightning", [NEW[0], OLD[0]], ids=["new", "old"])
-def test_the_launcher_survives_the_pickling_that_spawn_does(lightning):
-    strategy = make_trainer("distplug_exact_spawn", 2, lightning).strategy
-    copy = pickle.loads(pickle.dumps(strategy))
-    assert type(copy.launcher) is type(strategy.launcher)
-    assert vars(copy.launcher) == {**vars(strategy.launcher), "_strategy": copy}
 
 
 SPAWNING = """

@@ -33,7 +33,8 @@ from tests.ranks import QUIET, run_ranks
         ({"exact_train": True, "micro_batch_size": np.float64(4)}, "not a count"),
         ({"exact_train": True, "micro_batch_size": True}, "not a count"),
         ({"exact_train": True, "balance": True}, "balance=True .* needs `micro_batch_size`"),
-        ({"exact_eval": False, "shard_streams": True}, "needs exact evaluation"),
+        ({"exact_eval": False, "exact_predict": True}, "needs exact evaluation"),
+        ({"exact_eval": False, "uneven_train": False, "shard_streams": True}, "to split a training stream"),
         ({"uneven_train": False, "exact_train": True}, "Leave out uneven_train=False"),
     ],
 )
