@@ -10,11 +10,12 @@ trainer:
       exact_eval: true
       eval_batches: auto  # or whole, or global
       exact_predict: false
-      shard_streams: null  # streams that every rank reads whole; null splits them in training alone
+      shard_streams: null  # true splits a stream that every rank reads whole, and false leaves it as it is
       uneven_train: true
       exact_train: false
       micro_batch_size: null  # with exact_train, what a device takes at a time
       micro_batch_modules: []
+      balance: false  # with micro_batch_size, true gives faster ranks more micro-batches
       exact_resume: true
       stall_after: 300  # seconds; null for no stall reports
       optimizations: [sharding]
