@@ -9,14 +9,8 @@ import torch
 
 from lightning_distplug.collectives.agreement import CollectiveError, share
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.compat.sharded import (
-    Unit,
-    lend_shards,
-    live_units,
-    reporting_gathers,
-    reshard,
-    watching_gathers,
-)
+from lightning_distplug.compat.sharded import Unit, reporting_gathers, watching_gathers
+from lightning_distplug.data.layer_turns import end_turns, number_of, take_turn
 
 HAS_PEERS = ContextVar("has_peers", default=False)  # whether other ranks must get this one's samples
 
@@ -49,21 +43,19 @@ class InTurn:
             finally:  # also after a `break`
                 if not self._has_failed and (are_apart or any(share(channel, _CALL, False))):
                     self._ask(None)
-                    reshard(live_units())
+                    end_turns()
 
     def _ask(self, unit: Unit | None) -> None:
-        """Return when all ranks gather `unit`, or with `None` when none needs another."""
-        units = live_units()
-        own = None if unit is None else units.index(unit)
+        """Return when all ranks gather `unit`. With `None`, lend this rank's shards until no rank needs a layer."""
+        own = None if unit is None else number_of(unit)
         while True:
-            wishes = share(self._channel, _CALL, (own, torch.is_grad_enabled()))
-            chosen, may_train = next((each for each in wishes if each[0] is not None), (None, False))
-            if may_train:
+            reports = share(self._channel, _CALL, (own, torch.is_grad_enabled()))
+            wishes = {rank: wish for rank, (wish, _) in enumerate(reports) if wish is not None}
+            if any(may_train for wish, may_train in reports if wish is not None):
                 self._has_failed = True
                 raise CollectiveError(
                     "shard: the ranks have different numbers of batches, and a sharded model needs all of them in a "
                     "backward pass. Put the loop under `torch.no_grad()`."
                 )
-            if chosen == own:
+            if not wishes or take_turn(wishes, self._channel.me):
                 return
-            lend_shards(units[chosen])  # type: ignore[index]

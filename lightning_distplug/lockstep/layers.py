@@ -7,7 +7,8 @@ meet at each layer for the rest of the step, and lend their shards to the ranks 
 
 from collections.abc import Mapping
 
-from lightning_distplug.compat.sharded import Unit, lend_shards, live_units, reshard
+from lightning_distplug.compat.sharded import Unit
+from lightning_distplug.data.layer_turns import end_turns, number_of, take_turn
 from lightning_distplug.lockstep.sync_points import SyncPoints
 
 _LAYER = "a layer"  # at one position, it sorts ahead of every other topic
@@ -17,14 +18,14 @@ class Layers:
     def __init__(self, points: SyncPoints) -> None:
         self._points = points
         self._are_apart = False
-        self._chosen = 0
+        self._is_own_turn = False
         self.start_step()
-        points.listeners[_LAYER] = self._choose
+        points.listeners[_LAYER] = self._take_turn
 
     def start_step(self) -> None:
         """All ranks have met."""
         if self._are_apart:
-            reshard(live_units())  # they may have kept different units whole
+            end_turns()
         self._before: dict[Unit, Unit | None] = {}  # what led to each unit's first use
         self._last: Unit | None = None
         self._last_was_new, self._are_apart = False, False
@@ -38,13 +39,12 @@ class Layers:
         self._last, self._last_was_new = unit, is_new
         if is_foreseen and not self._are_apart:
             return
-        own = live_units().index(unit)
-        points.sync(_LAYER, own)
-        while self._chosen != own:
-            points.sync(_LAYER, own)
+        self._is_own_turn = False
+        while not self._is_own_turn:
+            points.sync(_LAYER, number_of(unit))
 
-    def _choose(self, wishes: Mapping[int, int]) -> None:
-        channel, self._chosen = self._points.channel, wishes[min(wishes)]
+    def _take_turn(self, wishes: Mapping[int, int]) -> None:
+        """Runs on every rank, also on those that need no layer."""
+        channel = self._points.channel
         self._are_apart |= len(wishes) < channel.size or len(set(wishes.values())) > 1
-        if wishes.get(channel.me) != self._chosen:
-            lend_shards(live_units()[self._chosen])
+        self._is_own_turn = take_turn(wishes, channel.me)
