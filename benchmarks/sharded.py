@@ -1,5 +1,6 @@
 """A sharded transformer's steps and memory, beside Lightning's `ModelParallelStrategy`."""
 
+import ctypes
 import random
 from collections.abc import Callable
 from functools import partial
@@ -21,6 +22,8 @@ from tests.ranks import QUIET
 
 BATCH, TOKENS, WORDS, WIDTH, BLOCKS = 8, 64, 2048, 256, 4
 STEPS, ROUNDS = 8, 11
+DEEP_BLOCKS = 16  # with one text in a batch, so that the weights outweigh the activations
+_M_MMAP_THRESHOLD = -3
 CONTENDERS = "ours", "`exact_train`", '`"distplug_fsdp"`', "stock again"
 
 
@@ -38,10 +41,10 @@ class Block(nn.Module):
 class Plain(pl.LightningModule):
     """It notes the time at each step, and at the end of a validation."""
 
-    def __init__(self) -> None:
+    def __init__(self, depth: int = BLOCKS) -> None:
         super().__init__()
         torch.manual_seed(0)
-        blocks = [Block() for _ in range(BLOCKS)]
+        blocks = [Block() for _ in range(depth)]
         self.net = nn.Sequential(nn.Embedding(WORDS, WIDTH), *blocks, nn.Linear(WIDTH, WORDS))
         self.times: list[float] = []
 
@@ -106,11 +109,38 @@ def times(device: torch.device, machine: Machine, shape: tuple[int, int], steps:
     return {(what, name): value for what, each in found.items() for name, value in beside_stock(each).items()}
 
 
-def peak(device: torch.device, machine: Machine, shape: tuple[int, int], name: str) -> dict[str, float]:
-    """Each contender has processes of its own, and a first fit warms them up."""
-    run_once = contenders(machine, shape, 3)[name]
+def steady_peak(run_once: Callable[[], Any], device: torch.device) -> int:
+    """Each contender has processes of its own, and a first fit warms them up.
+
+    By default glibc keeps freed tensors' pages or not, by chance, which moves a peak by a tenth. Here it returns them.
+    """
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 10)
     run_once()
-    return {name: peak_bytes(run_once, device)}
+    return peak_bytes(run_once, device)
+
+
+def peak(device: torch.device, machine: Machine, shape: tuple[int, int], name: str) -> dict[str, float]:
+    return {name: steady_peak(contenders(machine, shape, 3)[name], device)}
+
+
+def deep_peak(device: torch.device, machine: Machine, strategy: str, precision: Any, depth: int) -> dict[str, float]:
+    def fit_deep() -> None:
+        data = torch.randint(WORDS, (2 * dist.get_world_size(), TOKENS), generator=torch.Generator().manual_seed(0))
+        options = {"strategy": strategy, "precision": precision, **machine.trainer_args(), **QUIET}
+        pl.Trainer(max_epochs=1, limit_val_batches=0, **options).fit(Plain(depth), DataLoader(data))
+
+    return {"peak": steady_peak(fit_deep, device)}
+
+
+def beside_ddp(machine: Machine, ranks: int, depth: int) -> str:
+    rows = []
+    for precision in ("32-true", "bf16-mixed"):
+        whole, sharded = (
+            worst(machine.run(ranks, deep_peak, machine, strategy, precision, depth))["peak"]
+            for strategy in ("distplug", "distplug_fsdp")
+        )
+        rows.append([precision, f"{whole / 1e6:.0f} MB", f"{sharded / 1e6:.0f} MB", f"{sharded / whole:.2f}x"])
+    return table(["precision", '`"distplug"`', '`"distplug_fsdp"`', "ratio"], rows)
 
 
 def rows_for(machine: Machine, shape: tuple[int, int], quick: bool) -> list[list[str]]:
@@ -132,9 +162,15 @@ def run(devices: str, quick: bool) -> str:
     machine = Machine(devices)
     (ranks,) = machine.rank_counts([2])
     rows = [row for shape in dict.fromkeys([(ranks, 1), (1, ranks)]) for row in rows_for(machine, shape, quick)]
+    depth = 2 if quick else DEEP_BLOCKS
     return f"""A transformer of {BLOCKS} blocks and width {WIDTH}, with {BATCH} texts of {TOKENS} tokens in
 each rank's batch, beside Lightning's `ModelParallelStrategy`. A mesh is data by tensor parallelism. The module
 shards itself, except under `"distplug_fsdp"`. A validation has {STEPS} steps, and the peak is that of a whole fit.
 The target is 1.05x.
 
-{table(["mesh", "", "stock", *CONTENDERS], rows)}"""
+{table(["mesh", "", "stock", *CONTENDERS], rows)}
+
+What sharding saves: a rank's peak memory in a fit with AdamW on {ranks} ranks, for {depth} such blocks and one text
+in each rank's batch.
+
+{beside_ddp(machine, ranks, depth)}"""
