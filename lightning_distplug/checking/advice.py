@@ -30,6 +30,9 @@ def _cause(kind: str, step: int, one: Record, many: list[Record], tolerance: flo
     facts = many[0].facts
     if facts["lossy"]:
         return f"That is the price of {facts['lossy']}. Check without it to see the rest."
+    # A step's settings shape its own change of the weights, and only the later gradients.
+    if setting := _other_setting(step if kind == "weights" else step - 1, one, many):
+        return setting
     if kind == "weights":
         return "The gradients agree so far, so it is changed from one rank's batch alone. Use `dp.gather` for that."
     own, theirs = (_gradient(one, each, step) for each in (one, many[0]))
@@ -50,6 +53,23 @@ def _cause(kind: str, step: int, one: Record, many: list[Record], tolerance: flo
     if min(losses) < one.losses[batch] < max(losses) and not facts.get("counts_items"):
         return f"The ranks' losses do not average to one device's. {_ITEMS} {_OFFSET}"
     return f"A sample's loss depends on its batch or its rank. {_OFFSET} Random draws need {MICRO}."
+
+
+def _other_setting(last_step: int, one: Record, many: list[Record]) -> str | None:
+    """Name the first of the optimizers' settings, up to `last_step`, that some rank does not share with one device."""
+    for key, own in one.settings.items():
+        step, *_, name = key
+        for rank, record in enumerate(many):
+            theirs = record.settings.get(key, own)
+            if step <= last_step and not all(map(math.isclose, own, theirs)):
+                what = "learning rate" if name == "lr" else f"optimizer's {name!r}"
+                shown = [", ".join(f"{number:.5g}" for number in each) for each in (own, theirs)]
+                return (
+                    f"The gradients agree up to step {step}, but in that step the {what} is {shown[0]} on one device "
+                    f"and {shown[1]} on {f'rank {rank}' if rank else 'many'}. Both runs take the same global batches, "
+                    "so it must not depend on the rank, on `trainer.world_size` or on one rank's batch size."
+                )
+    return None
 
 
 def _gradient(one: Record, record: Record, step: int) -> torch.Tensor:
@@ -87,7 +107,42 @@ def about_value(name: Name, one: Quantity | None, many: Quantity | None, records
             f"{start}. All ranks compute the same at the epoch's end. If that code cuts off padding, delete it: there "
             "is none. If it needs the samples in order, use `GatherOutputs`."
         )
+    if lists := records[0].grown_lists.get(phase):
+        return (
+            f"{start}. Each rank computes it from its own samples. If those are in the lists that its steps fill, add "
+            f"the callback `GatherLists({lists})`, and leave the module as it is."
+        )
     return (
-        f"{start}. Each rank computes it from its own samples. Return those from the step, add `GatherOutputs`, and "
-        "compute it in `on_outputs_gathered`."
+        f"{start}. Each rank computes it from its own samples. Keep those in a list of the module and name it in the "
+        "callback `GatherLists`. Or return them from the step, add `GatherOutputs`, and compute it in "
+        "`on_outputs_gathered`."
+    )
+
+
+def about_nothing_compared(one: Record, ignored: list[str]) -> str:
+    """Say why each value that the module logged was left out, or else where a value would have been seen."""
+    reasons = [about_batch_values(one)]
+    if ignored:
+        reasons.append(f"`ignore` leaves out {', '.join(map(repr, ignored))}.")
+    if one.facts["unjoined"]:
+        reasons.append("Training was not compared, and neither was what it logs: see the note.")
+    if not any(reasons):
+        reasons.append(
+            f"In {' and '.join(one.facts['stages'])}, nothing was logged with `self.log`, and no step returned a row "
+            "for each sample. What goes to `logger.experiment` is not seen."
+        )
+    if others := one.facts["other_stages"]:
+        reasons.append(f"The module also has {' and '.join(others)}, which `stages` can choose.")
+    return " ".join(filter(None, ["There was nothing to compare.", *reasons]))
+
+
+def about_batch_values(one: Record) -> str:
+    """Name the keys that evaluation logs only for single batches. With `on_epoch` too, Lightning adds "_step"."""
+    compared = {key for _, key in one.logged}
+    keys = [key for key in sorted(one.per_batch) if "_epoch".join(key.rsplit("_step", 1)) not in compared]
+    if not keys:
+        return ""
+    return (
+        f"Not compared: {', '.join(map(repr, keys))}. Evaluation logs that for single batches only, and the runs' "
+        "batches differ. Log it with `on_epoch=True`."
     )

@@ -13,15 +13,16 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
+import torch
 from lightning.pytorch import Trainer
 
 from lightning_distplug.checking.examination import examine
-from lightning_distplug.checking.job import Settings, Subject
-from lightning_distplug.checking.processes import IS_RANK, prepare_to_fork
+from lightning_distplug.checking.job import Build, Settings, Subject
+from lightning_distplug.checking.processes import IS_RANK, Say, prepare_to_fork
 from lightning_distplug.checking.report import Report
 from lightning_distplug.compat.namespaces import is_lightning
 from lightning_distplug.devices.grammar import DevicesInput
@@ -89,7 +90,23 @@ def check(
             f"`check` sends copies to fresh processes, but one cannot be made: {error}. Pass a function that makes the "
             "module or the data in its place."
         ) from error
-    return _in_fresh_process((sorted(pickler.modules), content.getvalue(), settings), settings)
+
+    def say(line: str) -> None:
+        if line and progress:
+            print(line, file=sys.stderr)
+
+    return _in_fresh_process(sorted(pickler.modules), content.getvalue(), settings, say)
+
+
+def examine_after_imports(build: Build, settings: Settings, say: Say) -> Report:
+    """Make a check's runs, from a process that has called `prepare_to_fork` and then imported the user's modules.
+
+    If one of those has started CUDA, a rank forked from here could not use it. The ranks are then forked from a
+    fresh process, and each imports the modules for itself. For that, `build` must be picklable.
+    """
+    if torch.cuda.is_initialized():
+        return _in_fresh_process([], pickle.dumps(build), settings, say)
+    return examine(build, settings, say)
 
 
 def subject_of(model: Any, train: Any, validation: Any, datamodule: Any, trainer_options: dict[str, Any]) -> Subject:
@@ -121,11 +138,14 @@ class _Pickler(cloudpickle.Pickler):
             self.modules.add(str(value.__module__))
         if isinstance(value, CodeType):  # cloudpickle would drop its file's name, which a finding shows
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:  # such as `torch.backends.cudnn`
+            return importlib.import_module, (value.__name__,)
         # A datamodule or a strategy keeps the Trainer that it has last run with.
         return (type(None), ()) if is_lightning(value, "Trainer") else super().reducer_override(value)
 
 
-def _in_fresh_process(job: Any, settings: Settings) -> Report:
+def _in_fresh_process(modules: list[str], pickled_build: bytes, settings: Settings, say: Say) -> Report:
+    """The process imports `modules` once, so that its ranks need not. Only they unpickle the user's objects."""
     ours, theirs = multiprocessing.Pipe()
     with theirs:
         host = subprocess.Popen(
@@ -136,14 +156,12 @@ def _in_fresh_process(job: Any, settings: Settings) -> Report:
             start_new_session=True,
         )
     try:
-        if settings.progress:
-            print("Starting a fresh process", file=sys.stderr)
-        ours.send(job)
+        say("Starting a fresh process")
+        ours.send((modules, pickled_build, settings))
         while ours.poll(settings.deadline + 60):
             if isinstance(message := ours.recv(), Report):
                 return message
-            if message and settings.progress:
-                print(message, file=sys.stderr)
+            say(message)
         return Report(findings=["It hangs while its modules are imported."])
     except (EOFError, ConnectionError):
         return Report(findings=[f"The process that imports its modules has ended with code {host.wait()}."])
@@ -156,14 +174,18 @@ def _in_fresh_process(job: Any, settings: Settings) -> Report:
         ours.close()
 
 
+def _built(pickled_build: bytes) -> Subject:
+    return pickle.loads(pickled_build)()
+
+
 def serve(descriptor: int) -> None:
     """If the caller is gone, the next line of progress fails, and that ends the run."""
     prepare_to_fork()
     with Connection(descriptor) as caller, contextlib.suppress(ConnectionError, EOFError):
-        modules, content, settings = caller.recv()
+        modules, pickled_build, settings = caller.recv()
         os.environ[IS_RANK] = ""
         for name in modules:
             with contextlib.suppress(Exception):  # a rank reports it, if it needs the module
                 importlib.import_module(name)
-        caller.send(examine(lambda: pickle.loads(content)(), settings, caller.send))
+        caller.send(examine_after_imports(functools.partial(_built, pickled_build), settings, caller.send))
         os._exit(0)  # the caller does not wait for exit handlers

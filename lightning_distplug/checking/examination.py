@@ -57,9 +57,11 @@ class _Comparison:
         return {
             name: each
             for name, each in quantities(outcome.records, one, samples).items()
-            if not any(fnmatchcase(name[1] or name[0], it) or it == name[1] for it in self._settings.ignore)
-            and not (name[0] in TRAINING and one.facts["unjoined"])
+            if not self.ignores(name) and not (name[0] in TRAINING and one.facts["unjoined"])
         }
+
+    def ignores(self, name: Name) -> bool:
+        return any(fnmatchcase(name[1] or name[0], pattern) or pattern == name[1] for pattern in self._settings.ignore)
 
     def repeat(self) -> None:
         self.repeats.append(self.read(self.run("one device again", 1, len(self.repeats) + 1)))
@@ -172,7 +174,9 @@ def _add_findings(
 ) -> None:
     facts, differing = runs.many.records[0].facts, [name for name, each in verdicts.items() if each.result == DIFFERS]
     if not verdicts:
-        report.findings.append("There was nothing to compare. Log a value, or return one for each sample.")
+        record = runs.one.records[0]
+        ignored = [name[1] for name in record.logged if runs.ignores(name)]
+        report.findings.append(advice.about_nothing_compared(record, ignored))
     if any(each.result == _BATCH_NORM for each in verdicts.values()) and facts["exact"] and not facts["sync_batchnorm"]:
         fix = "Add its module to `micro_batch_modules`." if facts["micro"] else f"Set {advice.MICRO}."
         report.findings.append(
@@ -219,6 +223,16 @@ def _add_notes(
         )
     if any(each.result == PER_RANK for each in verdicts.values()):
         notes.append("'per rank': a step's value is rank 0's own, as under any DDP. `sync_dist=True` merges it.")
+    if verdicts and (left_out := advice.about_batch_values(runs.one.records[0])):
+        notes.append(left_out)
+    for plan in facts["plans"].get("fit", ()):
+        if plan and plan["padding"]:
+            count = len(plan["keys"])
+            notes.append(
+                f"As under stock DDP, training repeats samples until the ranks divide them: {count} became "
+                f"{count + plan['padding']} here, and one device was given the same batches. For an epoch without "
+                "padding, use `strategy='distplug_exact'`."
+            )
     if stock is not None and stock.failure:
         notes.append(f"Under stock DDP it {stock.failure}.\n{stock.detail}")
     elif settings.stock and stock is None:

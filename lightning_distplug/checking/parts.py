@@ -23,10 +23,12 @@ from lightning_distplug.data.random_state import RandomState
 from lightning_distplug.data.seeded import SeededDataset, SeededKeys
 from lightning_distplug.data.shard import shard_loader, takes_each_once
 
-Plan = dict[str, Any]  # for one loader: the samples' keys, the global batch's size and the dataset's
+# For one loader: the samples' "keys", the global batch's "size", the size of the dataset that they are "of", the
+# "ranks" that share them, and the samples that training's "padding" repeats.
+Plan = dict[str, Any]
 
 
-class Part(Dataset):
+class ChosenSamples(Dataset):
     """Some samples of a dataset. Each is augmented in the same way, whoever loads it."""
 
     def __init__(self, whole: Any, keys: Sequence[int]) -> None:
@@ -103,23 +105,33 @@ class Parts:
             with (state := RandomState()).kept():
                 state.seed(0)
                 keys = list(itertools.islice(sampler, wanted))
-        count = len(keys)
-        if stage == "fit" and (loader.drop_last or not self._is_exact):  # DDP's padding would be other batches
-            count -= count % (size if loader.drop_last or count > size else ranks)
-        elif count % ranks == 0 and count > 1 and (stage != "fit" or size > 2):
-            count -= 1
+        count, padding = len(keys), 0
+        is_as_stock = stage == "fit" and not self._is_exact
+        if stage == "fit" and loader.drop_last:
+            count -= count % size
+        elif is_as_stock and getattr(loader.sampler, "drop_last", False):
+            count -= count % ranks
+        else:
+            # A count that the ranks divide would hide what happens on uneven data. But BatchNorm cannot train on a
+            # last batch of one sample.
+            if count % ranks == 0 and count > 1 and (stage != "fit" or is_as_stock or size > 2):
+                count -= 1
+            padding = -count % ranks if is_as_stock else 0
         if not count or not all(hasattr(key, "__index__") for key in keys):
             return None
-        return {"keys": list(map(int, keys[:count])), "size": size, "of": len(loader.dataset)}
+        keys = list(map(int, keys[:count]))
+        return {"keys": keys, "size": size, "of": len(loader.dataset), "ranks": ranks, "padding": padding}
 
     def _cut(self, stage: str, loader: DataLoader, plan: Plan) -> DataLoader:
         keys, share = plan["keys"], self._share()
         size: Any = plan["size"] if stage == "fit" else loader.batch_size
-        lead_ranks, ranks = len(self._settings.indices), share["num_replicas"]
-        if stage == "fit" and not self._is_exact and self._run.ranks == 1:  # in the order that a gather gives
+        lead_ranks, ranks = plan["ranks"], share["num_replicas"]
+        if stage == "fit" and not self._is_exact and self._run.ranks == 1:
+            # One device gets the ranks' batches: with their padding, and in the order that a gather gives.
+            keys = list(itertools.islice(itertools.cycle(keys), len(keys) + plan["padding"]))
             steps = [keys[start : start + size] for start in range(0, len(keys), size)]
             keys = [key for step in steps for rank in range(lead_ranks) for key in step[rank::lead_ranks]]
-        part, batches = Part(loader.dataset, keys), None
+        part, batches = ChosenSamples(loader.dataset, keys), None
         sampler: Any = SequentialSampler(part)
         if stage != "fit" and is_plain_distributed(own := loader.sampler):
             sampler = DistributedSampler(part, own.num_replicas, own.rank, False, drop_last=own.drop_last)  # type: ignore[attr-defined]

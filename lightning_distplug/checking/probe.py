@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import numbers
 import re
 import zlib
 from collections import Counter, defaultdict
@@ -35,7 +36,10 @@ class Record:
     Attributes:
         logged: By phase and key. The phases are "step" and "epoch" of training, and the other stages.
         at_epoch_end: By phase and key, what this rank handed to `self.log` outside the steps.
+        per_batch: The keys that evaluation logged for single batches. The runs' batches differ, so they are not kept.
+        grown_lists: By phase, the names of the module's lists that its steps added to.
         losses: By batch.
+        settings: By step, optimizer, parameter group and name, the optimizers' numbers, such as the learning rate.
         gradients: By step and parameter.
         updates: By step and tensor, how far it has moved since the start.
         outputs: By stage, loader and place in the step's output, the rows of each batch.
@@ -45,7 +49,10 @@ class Record:
 
     logged: dict[tuple[str, str], list[float]] = field(default_factory=lambda: defaultdict(list))
     at_epoch_end: dict[tuple[str, str], str] = field(default_factory=dict)
+    per_batch: set[str] = field(default_factory=set)
+    grown_lists: dict[str, list[str]] = field(default_factory=dict)
     losses: dict[int, float] = field(default_factory=dict)
+    settings: dict[tuple[int, int, int, str], tuple[float, ...]] = field(default_factory=dict)
     gradients: dict[tuple[int, str], Tensor] = field(default_factory=dict)
     updates: dict[tuple[int, str], Tensor] = field(default_factory=dict)
     outputs: dict[tuple[str, int, str], list[Tensor]] = field(default_factory=lambda: defaultdict(list))
@@ -60,11 +67,15 @@ class Probe:
         self.record, self._run, self._unions, self._status = Record(), run, unions, status
         self._phase: str | None = None  # what is logged in an evaluation step is about that batch alone
         self._start: dict[str, Tensor] = {}
-        self._step, self._is_training = 0, False
+        self._step, self._is_training, self._is_in_batches = 0, False, False
+        self._optimizers: dict[int, int] = {}  # by `id`, in the order of their first steps
+        self._list_lengths: dict[str, dict[str, int]] = {}  # by phase, before its first step
 
     def logged(self, metrics: Mapping[str, Any]) -> None:
         for key, value in metrics.items():
-            if self._phase is not None and key != "epoch":
+            if key != "epoch" and self._is_in_batches:
+                self.record.per_batch.add(key)
+            elif key != "epoch" and self._phase is not None:
                 with contextlib.suppress(TypeError, ValueError, RuntimeError):  # a logger may be handed anything
                     self.record.logged[self._phase, key].append(float(value))
 
@@ -88,6 +99,7 @@ class Probe:
 
     def on_train_start(self, trainer: Any, module: nn.Module) -> None:
         self.reseed(trainer)
+        compute_in_full_float32()
         generator = torch.Generator().manual_seed(self._run.repeat)
         for each in module.parameters() if self._run.repeat else ():
             noise = torch.randn(each.shape, generator=generator).mul_(_NUDGE).add_(1)
@@ -98,6 +110,7 @@ class Probe:
         self._note_updates(module)
         self._step, self._phase = batch_idx // trainer.accumulate_grad_batches + 1, "step"
         self._say(f"training step {self._step}")
+        self._list_lengths.setdefault("epoch", _list_lengths(module))
         norms = batch_norms(module)
         for name, layer in module.named_modules():
             has_rate = getattr(layer, "p", 1)
@@ -110,6 +123,11 @@ class Probe:
                     layer.training = not (name in norms or is_dropout)
 
     def on_before_optimizer_step(self, trainer: Any, module: nn.Module, optimizer: Any) -> None:
+        number = self._optimizers.setdefault(id(optimizer), len(self._optimizers))
+        for place, group in enumerate(optimizer.param_groups):
+            for name, value in group.items():
+                if (setting := _numbers_in(value)) is not None:
+                    self.record.settings.setdefault((self._step, number, place, name), setting)
         stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
         for name, each in module.named_parameters():
             if id(each) in stepped and each.grad is not None:
@@ -124,9 +142,15 @@ class Probe:
 
     def on_train_epoch_end(self, trainer: Any, module: nn.Module) -> None:
         self._phase, trainer.should_stop = "epoch", True
+        self._note_grown_lists("epoch", module)
 
     def on_train_end(self, trainer: Any, module: nn.Module) -> None:
         self._end_training(trainer, module)
+
+    def _note_grown_lists(self, phase: str, module: nn.Module) -> None:
+        before = self._list_lengths.pop(phase, {})
+        grown = [name for name, length in _list_lengths(module).items() if length > before.get(name, 0)]
+        self.record.grown_lists[phase] = grown
 
     def _note_updates(self, module: nn.Module) -> None:
         for name, now in _weights(module).items() if self._step else ():
@@ -155,12 +179,14 @@ class Probe:
     def _start_evaluation(self, trainer: Any, module: nn.Module) -> None:
         self._end_training(trainer, module)
         self.reseed(trainer)
+        compute_in_full_float32()
         self._phase = stage_of(trainer)
 
     def _start_batch(
         self, trainer: Any, module: nn.Module, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._phase = None
+        self._phase, self._is_in_batches = None, True
+        self._list_lengths.setdefault(stage_of(trainer), _list_lengths(module))
         self._say(f"{stage_of(trainer)}, batch {batch_idx + 1}")
 
     def _end_batch(
@@ -175,7 +201,8 @@ class Probe:
                 self.record.outputs[stage_of(trainer), dataloader_idx, path].append(rows)
 
     def _end_batches(self, trainer: Any, module: nn.Module) -> None:
-        self._phase = stage_of(trainer)
+        self._phase, self._is_in_batches = stage_of(trainer), False
+        self._note_grown_lists(stage_of(trainer), module)
 
     on_validation_start = on_test_start = on_predict_start = _start_evaluation
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _start_batch
@@ -195,6 +222,28 @@ class ProbeLogger:
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         self.probe.logged(metrics)
+
+
+def compute_in_full_float32() -> None:
+    """Turn TF32 off. It rounds to about 0.001, differently for each batch size, and cuDNN uses it by default.
+
+    This is called as each stage starts, since a module may turn it on in any hook before that.
+    """
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    if hasattr(torch.backends, "fp32_precision"):  # since torch 2.9, cuDNN falls back on these
+        torch.backends.fp32_precision = torch.backends.cudnn.fp32_precision = "ieee"  # type: ignore[attr-defined]
+
+
+def _list_lengths(module: nn.Module) -> dict[str, int]:
+    return {name: len(value) for name, value in vars(module).items() if isinstance(value, list)}
+
+
+def _numbers_in(setting: Any) -> tuple[float, ...] | None:
+    """Return an optimizer's setting if it is a number or a tuple of them, such as Adam's `betas`."""
+    values = setting if isinstance(setting, tuple) else (setting,)
+    values = tuple(each.item() if isinstance(each, Tensor) and each.numel() == 1 else each for each in values)
+    return tuple(map(float, values)) if all(isinstance(each, numbers.Real) for each in values) else None
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -60,7 +60,8 @@ def run_rank(build: Build, settings: Settings, run: Run, rank: int, folder: Path
     own_callbacks = model.configure_callbacks
     model.configure_callbacks = lambda: _kept_callbacks(own_callbacks(), aside)
     model.log = probe.watching(model.log)
-    stages = _stages(subject, settings)
+    stages, other_stages = _stages(subject, settings)
+    facts.update(stages=stages, other_stages=other_stages)
     trainer = ours.DistPlugTrainer(
         **{**options, **_QUIET, "strategy": strategy},
         accelerator=settings.accelerator,
@@ -120,14 +121,17 @@ def _kept_options(given: dict[str, Any], settings: Settings, trainer_class: type
 def _kept_callbacks(given: Any, aside: list[str]) -> list[Any]:
     kept = []
     for each in given if isinstance(given, list | tuple) else [given] * (given is not None):
-        if is_ours(each, "WriteOutputs", "RankLogging") or any(is_lightning(each, name) for name in _LIGHTNINGS):
+        if is_ours(each, "WriteOutputs", "RankLogging", "Preemptible") or any(
+            is_lightning(each, name) for name in _LIGHTNINGS
+        ):
             aside.append(type(each).__name__)
         else:
             kept.append(each)
     return kept
 
 
-def _stages(subject: Subject, settings: Settings) -> list[str]:
+def _stages(subject: Subject, settings: Settings) -> tuple[list[str], list[str]]:
+    """Return the stages to run, and the others that the module has."""
     model, source = subject.model, subject.datamodule or subject.model
     is_overridden = from_lightning(model, "utilities.model_helpers.is_overridden")
     found = [
@@ -141,7 +145,8 @@ def _stages(subject: Subject, settings: Settings) -> list[str]:
         step, hook = missing[0]
         raise ValueError(f"There is nothing to run: it takes a `{step or 'predict_step'}`, and a `{hook}` or a loader.")
     chosen = {*settings.stages, *["validate"] * ("fit" in settings.stages)} if settings.stages else {"fit", "validate"}
-    return [stage for stage in found if stage in chosen] or found[:1]
+    stages = [stage for stage in found if stage in chosen] or found[:1]
+    return stages, [stage for stage in found if stage not in stages]
 
 
 def _route_data(subject: Subject, trainer: Any, parts: Parts, probe: Probe, unions: Unions) -> None:

@@ -18,10 +18,14 @@ from tests.ranks import run_ranks
 
 def checked(model, train=None, val=None, datamodule=None, *, devices="2xcpu", **options):
     """`dp.check`, with a process from the tests' fork server in the place of the fresh one."""
-    defaults = {name: each.default for name, each in inspect.signature(dp.check).parameters.items()}
-    own = {name: options.pop(name, defaults[name]) for name in Settings.__annotations__ if name != "devices"}
+    settings = settings_of(devices, **{name: options.pop(name) for name in Settings.__annotations__ if name in options})
     build = functools.partial(subject_of, model, train, val, datamodule, options)
-    return run_ranks(1, examine, build, Settings(devices, **own), lambda line: None, backend=None)[0]
+    return run_ranks(1, examine, build, settings, lambda line: None, backend=None)[0]
+
+
+def settings_of(devices="2xcpu", **options):
+    defaults = {name: inspect.signature(dp.check).parameters[name].default for name in Settings.__annotations__}
+    return Settings(**{**defaults, "devices": devices, **options})
 
 
 def results(report):

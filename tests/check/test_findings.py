@@ -42,7 +42,7 @@ def test_a_right_module_passes_beside_stock_and_leaves_no_file(tmp_path):
     callbacks = [ModelCheckpoint(tmp_path / "saved"), dp.WriteOutputs(tmp_path / "rows", stages="validate")]
     report = checked(ByRankCount(), devices="3xcpu", stock=True, logger=CSVLogger(tmp_path), callbacks=callbacks)
     assert report.passed, report
-    assert report.title == "ByRankCount: 3 training steps on 36 of 200 samples; validation on 100 of 150 samples."
+    assert report.title == "ByRankCount: 3 training steps on 35 of 200 samples; validation on 100 of 150 samples."
     assert results(report) == {
         "last step: loss_step": "per rank",
         "training epoch: loss_epoch": "same",
@@ -57,6 +57,7 @@ def test_a_right_module_passes_beside_stock_and_leaves_no_file(tmp_path):
     assert one == many != stock
     assert values['validate: outputs["errors"]'][2] == "102 rows"
     assert "Set aside for this check: logger, ModelCheckpoint, WriteOutputs." in report.notes
+    assert any("35 became 36" in note and "distplug_exact" in note for note in report.notes)
     assert not list(tmp_path.iterdir())
 
 
@@ -129,9 +130,57 @@ def test_each_wrong_score_gets_its_own_fix():
     errors = (model.net(x) - y).abs()
     assert {row.name: row.values[0] for row in report.rows}["validate: median"] == f"{errors.median():.5g}"
     assert results(report)["validate: mae"] == "same"
-    fixes = {"'rmse'": "torchmetrics", "'median'": "GatherOutputs", "'cut'": "padding", "outputs": "eval_batches"}
+    fixes = {
+        "'rmse'": "torchmetrics",
+        "'median'": "`GatherLists(['errors'])`",
+        "'cut'": "padding",
+        "outputs": "eval_batches",
+    }
     assert [each.split()[0] for each in report.findings] == list(fixes)
     assert all(fix in finding for fix, finding in zip(fixes.values(), report.findings, strict=True))
+
+
+def test_a_learning_rate_that_follows_the_rank_count_is_named():
+    class Scaled(Regression):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01 * self.trainer.world_size)
+
+    (finding,) = checked(Scaled(), steps=2, limit_val_batches=0).findings
+    assert "in that step the learning rate is 0.01 on one device and 0.02 on many" in finding
+
+
+def test_the_exact_strategy_passes_by_its_name_with_no_padding():
+    report = checked(Regression(), DataLoader(points(7), 4), DataLoader(points(23), 4), strategy=" DistPlug_Exact")
+    assert report.passed and set(results(report).values()) == {"same"}, report
+    assert report.title == "Regression: 2 training steps on 7 of 7 samples; validation on 23 of 23 samples."
+    assert report.notes == []
+
+
+class LogsEachBatch(Regression):
+    def validation_step(self, batch):
+        self.log("each", batch[0].mean(), on_step=True, on_epoch=False)
+        self.log("both", batch[0].mean(), on_step=True, on_epoch=True)
+
+
+def test_a_logged_value_that_is_not_compared_is_named_with_the_reason():
+    (finding,) = checked(LogsEachBatch(), stages="validate", ignore="both*", samples=9).findings
+    assert finding.startswith("There was nothing to compare. Not compared: 'each'. Evaluation logs that for single")
+    assert "`ignore` leaves out 'both_epoch'" in finding and "also has fit" in finding
+
+
+class Fast(Regression):
+    def setup(self, stage):
+        torch.set_float32_matmul_precision("high")
+        torch.backends.cudnn.allow_tf32 = True
+
+    def loss(self, x, y):
+        assert (torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()) == (False, "highest")
+        return super().loss(x, y)
+
+
+def test_the_runs_compute_without_tf32_whatever_the_module_sets():
+    report = checked(Fast(), steps=1, limit_val_batches=0)
+    assert report.passed, report
 
 
 def test_dropout_does_not_hide_a_mean_over_tokens():

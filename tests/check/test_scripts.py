@@ -1,11 +1,17 @@
 """`check` from real scripts."""
 
+import functools
+import importlib
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
+from lightning_distplug.checking.api import examine_after_imports, subject_of
+from tests.check.modules import settings_of
 from tests.commands import Job, run_command
+from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -23,6 +29,7 @@ class Line(pl.LightningModule):
 
     def training_step(self, batch):
         self.steps += 1
+        torch.backends.cudnn.benchmark = True  # cloudpickle alone cannot take a class that names this module
         {fault}
         return self.layer(batch).square().mean()
 
@@ -67,3 +74,30 @@ def test_a_killed_caller_leaves_no_process_and_no_folder(tmp_path, scratch):
         job.wait(30)
     # Older torch makes a folder of its own when it is imported, which only a normal exit removes.
     assert not [each for each in (tmp_path / "scratch").iterdir() if not any(each.glob("_remote_module_*"))]
+
+
+STARTS_CUDA = """
+import os
+import torch
+from tests.check.modules import Regression
+
+STARTED_IN = os.getpid()
+if "RANK" not in os.environ:  # a rank really runs on the CPU, so torch must not believe this there
+    torch.cuda.is_initialized = lambda: True
+
+class Model(Regression):
+    def setup(self, stage):
+        if os.getpid() != STARTED_IN:
+            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
+"""
+
+
+def test_ranks_are_not_forked_from_a_process_in_which_an_import_has_started_cuda():
+    def run():
+        Path("starts_cuda.py").write_text(STARTS_CUDA)
+        sys.path.insert(0, str(Path.cwd()))
+        build = functools.partial(subject_of, importlib.import_module("starts_cuda").Model, None, None, None, {})
+        return examine_after_imports(build, settings_of(stages="validate", samples=9), lambda line: None)
+
+    (report,) = run_ranks(1, run, backend=None, deadline=240)
+    assert report.passed and report.rows, report
