@@ -1,11 +1,17 @@
 """Whole weights go into a module that we have sharded, and come out of it."""
 
+import re
+from pathlib import Path
+
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from torch import nn
 
 from tests.ranks import run_ranks
 from tests.sharded.support import LM, Mesh, error_of, loader, needs_fsdp, texts, weights
 
 pytestmark = needs_fsdp
+MANUAL = Path(__file__).parents[2] / "docs" / "sharded.md"
 
 
 def fit(model, strategy="distplug_fsdp", **options):
@@ -35,3 +41,35 @@ def test_whole_weights_load_after_a_fit_and_train_on():
         return error_of(model.load_state_dict, {**start, "net.blocks.0.up.bias": torch.ones(3)})
 
     assert all("size mismatch for net.blocks.0.up.bias" in error for error in run_ranks(2, run))
+
+
+class Scaled(LM):
+    """FSDP leaves a scalar whole, so this module has parameters of both kinds."""
+
+    def __init__(self):
+        super().__init__()
+        if torch.__version__ >= "2.7":
+            self.scale = nn.Parameter(torch.tensor(2.0))
+
+    def forward(self, tokens):
+        return self.net(tokens) * getattr(self, "scale", 1)
+
+
+def test_the_manuals_recipes_give_one_devices_weights_and_norms():
+    blocks = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    code = "\n".join(block for block in blocks if "whole(" in block)
+
+    def run(mesh):
+        exec(code, recipes := {})
+        during, norms = [], []
+        watcher = LambdaCallback(
+            on_train_batch_end=lambda trainer, *_: norms.append(trainer.callback_metrics["grad_norm"].clone()),
+            on_train_epoch_end=lambda _, module: during.append(recipes["whole_weights"](module)),
+        )
+        trainer = mesh.trainer({"exact_train": True}, max_epochs=2, callbacks=[recipes["GradientNorm"](), watcher])
+        trainer.fit(model := Scaled(), loader(5, 4))  # rank 1 has no sample in an epoch's last step
+        return during, norms, recipes["whole_weights"](model)
+
+    (expected,) = run_ranks(1, run, Mesh())
+    assert len(expected[1]) == 4 and not torch.equal(*(each["net.head.weight"] for each in expected[0]))
+    torch.testing.assert_close(run_ranks(2, run, Mesh("2x1")), [expected] * 2)
