@@ -48,8 +48,6 @@ class Checkpoints(Component):
         self._store = run_store(self.trainer, "sharded") if self.trainer.world_size > 1 else None
 
     def load_checkpoint(self, proceed: Proceed, path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        strategy = self.trainer.strategy
-        path = strategy.broadcast(path)
         self._folder = (path if is_url(path) else Path(path)) if is_folder_of_shards(path) else None
         if self._folder is not None:
             with get_filesystem(path).open(rest_file_of(path), "rb") as file:
@@ -60,7 +58,7 @@ class Checkpoints(Component):
             return torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
         # Lightning 2.5 has no such argument, and never passes it.
         options = {} if weights_only is None else {"weights_only": weights_only}
-        return strategy.checkpoint_io.load_checkpoint(path, **options)
+        return self.trainer.strategy.checkpoint_io.load_checkpoint(path, **options)
 
     def load_model_state_dict(self, proceed: Proceed, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         self._weights = checkpoint, strict

@@ -15,6 +15,7 @@ from lightning_distplug.compat.trainer_state import group_of
 from lightning_distplug.component import Component, Groups
 from lightning_distplug.devices.grammar import DevicesInput
 from lightning_distplug.optimizations import Optimization
+from lightning_distplug.restarts.component import saver_of
 from lightning_distplug.sharding.checkpoints import Checkpoints
 from lightning_distplug.sharding.component import Sharding
 from lightning_distplug.strategy.mixin import DistPlugMixin, forwarded
@@ -127,6 +128,11 @@ class ModelParallelMixin(DistPlugMixin, _ModelParallelStrategy):
         (data, tensor), ranks, module = self._sizes, self.world_size, self.lightning_module
         if data == tensor == "auto":
             has_plan = from_lightning(self, "utilities.model_helpers.is_overridden")("configure_model", module)
+            if has_plan and self.num_processes * self.num_nodes != ranks:
+                raise ValueError(
+                    "The nodes have different numbers of devices, so a node cannot be the unit of tensor parallelism. "
+                    "Set `tensor_parallel_size`, to 1 for none."
+                )
             tensor = self.num_processes if has_plan else 1
         data = max(1, ranks // tensor) if data == "auto" else data
         tensor = max(1, ranks // data) if tensor == "auto" else tensor
@@ -155,6 +161,16 @@ class ModelParallelMixin(DistPlugMixin, _ModelParallelStrategy):
     def _common_parameters(self) -> dict[str, Tensor]:
         sharding = next(each for each in self.components if isinstance(each, Sharding))
         return {name: each for name, each in sharding.replicated.items() if not is_dtensor(each)}
+
+    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The shards must all come from one checkpoint, so rank 0's counts if the ranks have asked for different ones.
+
+        Otherwise they have agreed on one already, and a path may be that of this node's copy.
+        """
+        saver = saver_of(self.lightning_module.trainer) if self.lightning_module is not None else None
+        if saver is None or not saver.ranks_ask_alike:
+            checkpoint_path = self.broadcast(checkpoint_path)
+        return super().load_checkpoint(checkpoint_path, *args, **kwargs)
 
     process_dataloader = forwarded("process_dataloader")
     block_backward_sync = forwarded("block_backward_sync")

@@ -159,3 +159,18 @@ def test_both_kinds_of_checkpoint_go_to_an_object_store_and_resume_from_it(s3): 
         assert local_files == []
     keys = {each["Key"].removeprefix("mine/") for each in s3[0].list_objects_v2(Bucket="bucket")["Contents"]}
     assert keys == {f"step 2.ckpt/{name}" for name in (".metadata", "__0_0.distcp", "__1_0.distcp", "meta.pt")}
+
+
+@needs_fsdp
+def test_ranks_that_name_different_checkpoints_all_take_their_shards_from_rank_zeros():
+    def run():
+        trainer, model, saved = Mesh("2x1").trainer(strategy="distplug_fsdp", max_epochs=0), LM(), []
+        for epochs in (1, 2):
+            trainer.fit_loop.max_epochs = epochs
+            trainer.fit(model, loader(4, 2))
+            trainer.save_checkpoint(f"{epochs}.ckpt")
+            saved.append(weights(model))
+        trainer.validate(model, loader(2, 1), ckpt_path=f"{trainer.global_rank + 1}.ckpt", verbose=False)
+        torch.testing.assert_close(weights(model), saved[0], rtol=0, atol=0)
+
+    run_ranks(2, run)
