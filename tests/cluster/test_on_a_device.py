@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 import lightning_distplug as dp
+from lightning_distplug.compat.process_groups import collective_count
 from tests.evaluation.scoring import Scorer, evaluate, loader, numbers
 from tests.same import assert_same
 
@@ -54,3 +55,20 @@ def test_a_fit_and_uneven_evaluation(hardware, backend):
 
     oracle = evaluate(lambda: [loader(1), loader(11)])["metrics"]
     assert hardware.run(RANKS, check, backend=backend) == [pytest.approx(oracle, abs=1e-5)] * RANKS
+
+
+def test_a_step_that_only_sends_is_seen_to_communicate(hardware, backend):
+    if backend == "gloo":
+        pytest.skip("gloo cannot send a GPU's tensors")
+
+    class Sends(Scorer):
+        def validation_step(self, *args):
+            before, rank = collective_count(), self.global_rank
+            (dist.send if rank else dist.recv)(torch.ones(1, device=self.device), 1 - rank)
+            self.was_seen = collective_count() > before
+
+    def check():
+        hardware.trainer(dp.DistPlugStrategy(exact_eval=False)).validate(model := Sends(), loader(2), verbose=False)
+        return model.was_seen
+
+    assert hardware.run(RANKS, check, backend=backend) == [True] * RANKS

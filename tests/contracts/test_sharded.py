@@ -1,5 +1,6 @@
 """What `compat/sharded.py` assumes of FSDP2 and of Lightning's strategy."""
 
+import pytest
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
@@ -40,3 +41,34 @@ def test_units_report_their_gathers_and_gradients():
         assert set(net.parameters()) == sharded.parameters_of(units)
 
     run_ranks(2, run)
+
+
+@needs_fsdp
+def test_a_unit_that_has_run_can_gather_in_bfloat16_and_then_in_float32_again():
+    def run():
+        from torch.distributed.fsdp import fully_shard
+
+        def dtypes(of_input):
+            net.zero_grad()
+            output = net(torch.ones(2, dtype=of_input))
+            output.sum().backward()
+            return output.dtype, net.weight.grad.dtype
+
+        fully_shard(net := nn.Linear(2, 2))
+        assert dtypes(torch.float32) == (torch.float32, torch.float32)
+        with sharded.gathering_in_bfloat16(sharded.units_in(net)):
+            assert dtypes(torch.bfloat16) == (torch.bfloat16, torch.float32)
+        assert dtypes(torch.float32) == (torch.float32, torch.float32)
+
+    run_ranks(2, run)
+
+
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_a_folder_of_shards_has_an_index_behind_a_path_or_a_url(scheme, tmp_path):
+    def run():
+        from torch.distributed import checkpoint as dcp
+
+        dcp.save({"state_dict": {"weight": torch.ones(2)}}, checkpoint_id=f"{scheme}{tmp_path}/shards")
+        return sharded.index_of_shards(f"{scheme}{tmp_path}/shards").planner_data
+
+    assert run_ranks(1, run) == [{"state_dict.weight": ("state_dict", "weight")}]

@@ -58,11 +58,9 @@ def test_the_weights_are_those_of_ddp_and_the_module_is_float32_afterwards():
 
         for block in (Normed, spectral, lambda: nn.TransformerEncoderLayer(WIDTH, 2, 8, 0, batch_first=True)):
             (sharded, found), (whole, expected) = fit("distplug_fsdp", block), fit("distplug", block)
-            torch.testing.assert_close(found, expected, rtol=1e-2, atol=1e-3)
+            torch.testing.assert_close(found, expected)
             assert sharded.sample.dtype == whole.sample.dtype == torch.float32
-            whole.load_state_dict(
-                {**sharded.state_dict(), **weights(sharded), "net.head.weight": weights(sharded)["net.embed.weight"]}
-            )
+            sharded.load_state_dict(whole.state_dict())
             with torch.no_grad():
                 torch.testing.assert_close(sharded.eval()(texts(2)), whole.eval()(texts(2)))
 

@@ -1,10 +1,12 @@
 """Whole weights go into a module that we have sharded, and come out of it."""
 
+import csv
 import re
 from pathlib import Path
 
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from tests.ranks import run_ranks
@@ -61,14 +63,15 @@ def test_the_manuals_recipes_give_one_devices_weights_and_norms():
 
     def run(mesh):
         exec(code, recipes := {})
-        during, norms = [], []
-        watcher = LambdaCallback(
-            on_train_batch_end=lambda trainer, *_: norms.append(trainer.callback_metrics["grad_norm"].clone()),
-            on_train_epoch_end=lambda _, module: during.append(recipes["whole_weights"](module)),
-        )
-        trainer = mesh.trainer({"exact_train": True}, max_epochs=2, callbacks=[recipes["GradientNorm"](), watcher])
+        during, logger = [], CSVLogger(".", version=0)
+        watcher = LambdaCallback(on_train_epoch_end=lambda _, module: during.append(recipes["whole_weights"](module)))
+        options = {"callbacks": [recipes["GradientNorm"](), watcher], "logger": logger, "log_every_n_steps": 1}
+        trainer = mesh.trainer({"exact_train": True}, max_epochs=2, **options)
         trainer.fit(model := Scaled(), loader(5, 4))  # rank 1 has no sample in an epoch's last step
-        return during, norms, recipes["whole_weights"](model)
+        after = recipes["whole_weights"](model)
+        trainer.strategy.barrier()
+        rows = csv.DictReader(Path(logger.log_dir, "metrics.csv").read_text().splitlines())
+        return during, torch.tensor([float(row["grad_norm"]) for row in rows]), after
 
     (expected,) = run_ranks(1, run, Mesh())
     assert len(expected[1]) == 4 and not torch.equal(*(each["net.head.weight"] for each in expected[0]))
