@@ -141,6 +141,8 @@ def test_yaml_and_python_give_the_same_plan(cli):
         (["fit", "--trainer.callbacks.help", "RankLogging"], ["`local:0`", "lowest level", "`print` output"]),
         (["fit", "--trainer.callbacks.help", "BatchShuffle"], ["callbacks.module", "callbacks.splits", "BatchNorm"]),
         (["fit", "--trainer.callbacks.help", "GatherOutputs"], ["callbacks.stages", "callbacks.dst"]),
+        (["fit", "--trainer.callbacks.help", "GatherLists"], ["callbacks.names"]),
+        (["fit", "--trainer.callbacks.help", "Preemptible"], ["callbacks.folder", "callbacks.every"]),
         (["predict", "--trainer.callbacks.help", "WriteOutputs"], ["fsspec URL", "callbacks.rows_per_file"]),
     ],
 )

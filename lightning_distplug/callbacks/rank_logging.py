@@ -73,10 +73,11 @@ class RankLogging(Callback):
         self._undo.close()
         if sum(is_ours(each, "RankLogging") for each in trainer.callbacks) > 1:  # type: ignore[attr-defined]
             raise ValueError("RankLogging is among the callbacks twice. Keep one: its `ranks` takes a list.")
-        chosen = self._chosen_ranks(trainer)
         rank = trainer.global_rank
-        prefix = self._prefix and not (rank == 0 and chosen == [0])
-        router = Router(rank, rank in chosen, self._others_level, prefix, self._open_file(trainer))
+        is_chosen = self._choice.includes(rank, trainer.local_rank)
+        self._check_that_ranks_exist(trainer, is_chosen)
+        is_alone = rank == 0 and self._choice.is_rank_zero_alone(trainer.world_size, trainer.num_devices)
+        router = Router(rank, is_chosen, self._others_level, self._prefix and not is_alone, self._open_file(trainer))
         self._undo = until_run_ends(trainer)
         self._active_for = trainer
         self._undo.callback(setattr, self, "_active_for", None)
@@ -105,20 +106,20 @@ class RankLogging(Callback):
         # The spawn launcher pickles this in the main process, just before the ranks start.
         return {**vars(self), "_undo": contextlib.ExitStack(), "_active_for": None, "_main_setup": LoggingSetup()}
 
-    def _chosen_ranks(self, trainer: Trainer) -> list[int]:
+    def _check_that_ranks_exist(self, trainer: Trainer, is_chosen: bool) -> None:
         shape = trainer.world_size, trainer.num_devices
-        chosen = self._choice.among(*shape)
+        # Nodes may differ in size, so one rank cannot tell alone whether another is chosen.
+        any_is_chosen = self._choice.includes(0, 0) or trainer.strategy.reduce_boolean_decision(is_chosen, all=False)
         if absent := self._choice.absent(*shape):
-            where, size = ("each node", shape[1]) if self._choice.local else ("this run", shape[0])
+            where, size = ("this node", shape[1]) if self._choice.local else ("this run", shape[0])
             problem = (
                 f"RankLogging: ranks={self._ranks!r} names {name_ranks(absent)}, "
                 f"but {where} has only {name_ranks(range(size))}. Choose among those."
             )
-            if not chosen:
+            if not any_is_chosen:
                 raise ValueError(problem)
             if trainer.is_global_zero:
                 warnings.warn(problem, stacklevel=2)
-        return chosen
 
     def _open_file(self, trainer: Trainer) -> logging.Handler | None:
         if self._log_dir is None:

@@ -17,10 +17,13 @@ class RankChoice:
     numbers: frozenset[int] | None
     local: bool = False
 
-    def among(self, world_size: int, ranks_per_node: int) -> list[int]:
-        """Return the chosen global ranks of a job."""
-        period = ranks_per_node if self.local else world_size
-        return [rank for rank in range(world_size) if self.numbers is None or rank % period in self.numbers]
+    def includes(self, global_rank: int, local_rank: int) -> bool:
+        return self.numbers is None or (local_rank if self.local else global_rank) in self.numbers
+
+    def is_rank_zero_alone(self, world_size: int, ranks_per_node: int) -> bool:
+        """Return whether a job has no other chosen rank. `ranks_per_node` is the first node's."""
+        others = (self.includes(rank, rank % ranks_per_node) for rank in range(1, world_size))
+        return self.includes(0, 0) and not any(others)
 
     def absent(self, world_size: int, ranks_per_node: int) -> list[int]:
         """Return the numbers that no rank of a job has."""

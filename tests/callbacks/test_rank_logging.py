@@ -95,6 +95,22 @@ def test_local_zero_logs_once_a_node():
     assert run_ranks(4, fit) == ["[rank 0] step\n", "", "[rank 2] step\n", ""]
 
 
+def test_local_ranks_on_nodes_of_different_sizes():
+    def fit():
+        rank = int(os.environ["LOCAL_RANK"])
+        node, local_rank, node_size = [(0, 0, 1), (1, 0, 2), (1, 1, 2)][rank]
+        torchruns = {"RANK": rank, "LOCAL_RANK": local_rank, "GROUP_RANK": node, "LOCAL_WORLD_SIZE": node_size}
+        torchruns |= {"TORCHELASTIC_RUN_ID": "job", "WORLD_SIZE": 3, "GROUP_WORLD_SIZE": 2}
+        os.environ.update({name: str(value) for name, value in torchruns.items()})
+        stream = listen()
+        for ranks in ("local:0", "local:1"):
+            trainer = make_trainer(RankLogging(ranks), devices="auto", strategy="distplug")
+            trainer.fit(Acts(lambda rank, text=ranks: log.info(text)))
+        return stream.getvalue()
+
+    assert run_ranks(3, fit) == ["[rank 0] local:0\n", "[rank 1] local:0\n", "[rank 2] local:1\n"]
+
+
 def test_loggers_and_handlers_made_later_are_covered():
     def fit():
         streams = []
@@ -352,7 +368,7 @@ def test_a_message_stays_text(message, argument):
     ],
 )
 def test_ranks_as_typed(ranks, chosen):
-    assert parse_ranks(ranks).among(world_size=6, ranks_per_node=3) == chosen
+    assert [rank for rank in range(6) if parse_ranks(ranks).includes(rank, local_rank=rank % 3)] == chosen
 
 
 @pytest.mark.parametrize(
@@ -383,7 +399,7 @@ def test_mistakes_found_at_setup_are_errors_on_every_rank():
         os.makedirs("logs/rank_1.log", exist_ok=True)  # so that rank 1 alone cannot open its file
         for callbacks, advice in [
             (RankLogging(ranks=2), "names rank 2, but this run has only ranks 0-1"),
-            (RankLogging(ranks="local:2"), "each node has only ranks 0-1"),
+            (RankLogging(ranks="local:2"), "this node has only ranks 0-1"),
             (RankLogging(log_dir="logs"), "log_dir='logs' cannot be written"),
             ([RankLogging(), RankLogging(1)], "twice"),
         ]:
