@@ -110,6 +110,31 @@ def test_parameters_that_are_trained_in_turn_are_wrapped_once_more():
         assert wrappers == 2
 
 
+class TunedByHand(Tuned):
+    def __init__(self, plan):
+        super().__init__(plan)
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch))
+        self.optimizers().step()
+
+
+def test_a_parameter_that_gets_its_first_gradient_while_a_rank_has_no_sample():
+    cases = [(Tuned, None), (Tuned, 1), (TunedByHand, None)]
+
+    def fit(model, **options):
+        pl.Trainer(accelerator="cpu", max_epochs=3, **options, **QUIET).fit(model, DataLoader(ROWS[:7], 5))
+        return weights(model)
+
+    def check():
+        strategies = (dp.DistPlugStrategy(exact_train=True, micro_batch_size=size) for _, size in cases)
+        return [fit(kind("unfreeze"), devices=3, strategy=next(strategies)) for kind, _ in cases]
+
+    torch.testing.assert_close(run_ranks(3, check), [[fit(Tuned("unfreeze"))] * len(cases)] * 3)
+
+
 def test_each_optimisation_syncs_them_too():
     exact = [["sharding"], [LocalSGD(period=1)], [PowerSGD(rank=4)]]
     others = [
