@@ -10,7 +10,7 @@ trainer:
       exact_eval: true
       eval_batches: auto  # or whole, or global
       exact_predict: false
-      shard_streams: null  # true splits a stream that every rank reads whole, and false leaves it as it is
+      shard_streams: null  # true splits a stream that every rank reads whole, false leaves it, and null asks in training
       uneven_train: true
       exact_train: false
       micro_batch_size: null  # with exact_train, what a device takes at a time

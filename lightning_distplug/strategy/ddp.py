@@ -52,6 +52,7 @@ class DDPMixin(DistPlugMixin, DDPOverrides):
         exact_predict: Whether `trainer.predict` returns one device's list on every rank, with its `batch_idx`.
         shard_streams: Whether to split a stream that every rank reads whole. `None` never splits one: a training
             stream that every rank reads whole then stops the run, with an error that asks for `True` or `False`.
+            `exact_train` cuts a stream's batches with `None` too.
         stall_after: The seconds without progress before a report says which rank holds the job up, or `None` for
             no reports.
         exact_resume: Whether a resumed fit goes on with the next batch and each rank's random state. If false, it
