@@ -1,5 +1,6 @@
 """Loads the library that `build` made, and registers it with torch as the device type `sim`."""
 
+import time
 import types
 from contextlib import nullcontext
 
@@ -29,9 +30,27 @@ def _with_device_random_state(function, *args):
         torch.ops.simgpu.swap_random_states()
 
 
+class Event:
+    """As CUDA's. The simulated device works at once, so an event is reached as soon as it is recorded."""
+
+    def __init__(self, enable_timing=False):
+        self._is_timed = enable_timing
+
+    def record(self):
+        self._seconds = time.perf_counter()
+
+    def query(self):
+        return True
+
+    def elapsed_time(self, end):
+        assert self._is_timed and end._is_timed
+        return 1000 * (end._seconds - self._seconds)
+
+
 _generator = torch.default_generator
 _module = types.ModuleType("torch.sim")
 vars(_module).update(
+    Event=Event,
     is_available=lambda: True,
     is_initialized=lambda: True,
     _initialized=True,
