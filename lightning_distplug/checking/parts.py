@@ -138,8 +138,8 @@ class Parts:
         elif stage == "fit" and (self._run.is_stock or not self._is_exact):
             sampler = DistributedSampler(part, **share, shuffle=False)
             if size % ranks:  # stock DDP is to have the parts that `exact_train` cuts
-                steps = [range(len(keys))[start : start + size] for start in range(0, len(keys), size)]
-                batches = [list(even_runs(step, ranks)[share["rank"]] or step[:1]) for step in steps]
+                places = [range(len(keys))[start : start + size] for start in range(0, len(keys), size)]
+                batches = [list(even_runs(step, ranks)[share["rank"]] or step[:1]) for step in places]
             size = math.ceil(size / ranks)
         batch_sampler = batches or BatchSampler(sampler, size, loader.drop_last)
         cut = changed(

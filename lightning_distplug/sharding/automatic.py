@@ -98,7 +98,8 @@ def shard_automatically(
     kinds = ", ".join(f"{count} {name}" for name, count in Counter(type(each).__name__ for each in blocks).items())
     rest.serve(others)
     for unit, skipped in (*((block, not_in_blocks) for block in blocks), (rest, set(left))):
-        fully_shard(unit, mesh=mesh, **({"ignored_params": skipped} if skipped else {}))
+        options: dict[str, Any] = {"ignored_params": skipped} if skipped else {}  # torch 2.6 lacks the argument
+        fully_shard(unit, mesh=mesh, **options)
     rank_zero_info(
         f"Sharded over {channel.size} ranks: {kinds or 'no repeated block'} ({_count(in_blocks)}), and the rest as one "
         f"unit ({_count(others)})." + f" Left whole: {', '.join(left.values())}." * bool(left)
