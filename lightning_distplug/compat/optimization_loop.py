@@ -25,6 +25,7 @@ class OptimizationObserver(Protocol):
     def runner(self) -> Any: ...
     @property
     def runs_step_in_pieces(self) -> bool: ...
+    def outputs_for_hooks(self, outputs: dict[str, Any]) -> dict[str, Any]: ...
     def micro_batches(self, first: Any) -> Iterator[tuple[Any, bool]]: ...
 
 
@@ -37,7 +38,9 @@ class _ObservedOptimization(_AutomaticOptimization):
         outputs = super().run(*args, **kwargs)
         self.observer.runner.after_backward()
         step = self.observer.current
-        return step.skipped_output if step.skipped else outputs
+        if step.skipped:  # the outputs are of a blank loss, or of a stand-in
+            outputs = {} if step.constant_output is None else self._result_of(step.constant_output).asdict()
+        return self.observer.outputs_for_hooks(outputs)
 
     def _make_closure(self, kwargs: Any, optimizer: Any, batch_idx: int) -> Any:
         closure = super()._make_closure(kwargs, optimizer, batch_idx)
@@ -66,7 +69,16 @@ class _ObservedOptimization(_AutomaticOptimization):
 
     def _training_step(self, kwargs: Any) -> Any:
         result = super()._training_step(kwargs)
-        return self.output_result_cls(None) if self.observer.current.nothing_to_learn else result
+        step = self.observer.current
+        if not step.nothing_to_learn:
+            return result
+        result = self._result_of(step.constant_output)
+        if getattr(self.trainer.precision_plugin, "scaler", None) is not None:
+            result.loss = None  # or the loss scaler would insist on gradients
+        return result
+
+    def _result_of(self, output: Any) -> Any:
+        return self.output_result_cls.from_training_step_output(output, self.trainer.accumulate_grad_batches)
 
 
 @contextmanager

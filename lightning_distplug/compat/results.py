@@ -79,6 +79,7 @@ class LocalResults(_ResultCollection):
     def __init__(self, training: bool) -> None:
         super().__init__(training)
         self.before_read: Callable[[bool], None] | None = None
+        self.on_step_metric: Callable[[str, StepKey, Metric], None] | None = None  # hears of one logged on a step
         self.muted = False
         self.unmerged_step_values: dict[str, StepValue] = {}
         self.other_ranks_step_values: dict[StepKey, Tensor] = {}
@@ -118,11 +119,15 @@ class LocalResults(_ResultCollection):
                 terms.append(value.detach().clone())
         super().update_metrics(key, value, batch_size)
         if self._is_merged_in_each_step(result):
-            name, step_name = self._forked_name(result, True)
-            cached, reduction = result._forward_cache, meta.reduce_fx.__name__
-            double = cached.dtype == torch.float64
-            how = StepKey(name, step_name, reduction, _members(meta), meta.logger, meta.prog_bar, double)
-            self.unmerged_step_values[key] = StepValue(how, cached, self._given_batch_size)
+            cached = result._forward_cache
+            self.unmerged_step_values[key] = StepValue(self._step_key(result), cached, self._given_batch_size)
+        elif self.on_step_metric is not None and not result.is_tensor and meta.on_step and not meta.sync.rank_zero_only:
+            self.on_step_metric(key, self._step_key(result), value)
+
+    def _step_key(self, result: _ResultMetric) -> StepKey:
+        meta, (name, step_name) = result.meta, self._forked_name(result, True)
+        double = getattr(result._forward_cache, "dtype", None) == torch.float64
+        return StepKey(name, step_name, meta.reduce_fx.__name__, _members(meta), meta.logger, meta.prog_bar, double)
 
     def metrics(self, on_step: bool) -> _METRICS:
         if self.before_read is not None:

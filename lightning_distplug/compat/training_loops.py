@@ -44,6 +44,12 @@ def has_exact_length(trainer: pl.Trainer) -> bool:
     return combined is not None and all(map(is_plain, combined.flattened))
 
 
+def training_loaders(trainer: pl.Trainer) -> list[Any]:
+    """Return them as a flat list, whatever structure the user gave them."""
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else combined.flattened
+
+
 def validation_time_is_up(trainer: Any) -> bool:
     interval = getattr(trainer, "_val_check_time_interval", None)
     return interval is not None and time.monotonic() - getattr(trainer, "_last_val_time", math.inf) >= interval

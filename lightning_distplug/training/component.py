@@ -6,6 +6,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_distplug.compat.fit_loaders import observing_loaders
 from lightning_distplug.compat.fit_loops import observing_fit
@@ -20,7 +21,7 @@ from lightning_distplug.compat.training_loops import (
 from lightning_distplug.compat.training_step import step_through_ddp
 from lightning_distplug.component import Component, Groups
 from lightning_distplug.lockstep.signals import Signals
-from lightning_distplug.training.gradients.graph import require_all_gradients
+from lightning_distplug.training.gradients.common_loss import reads_its_loss
 from lightning_distplug.training.gradients.step_calls import uneven_all_gather
 from lightning_distplug.training.loop import Loop
 from lightning_distplug.training.options import TrainingOptions
@@ -41,13 +42,18 @@ class Training(Component):
         common_parameters: Callable[[], dict[str, Tensor]],
     ) -> None:
         super().__init__(trainer, groups)
-        self._signals, self._options, self._common_parameters = signals, options, common_parameters
+        self._signals, self.options, self._common_parameters = signals, options, common_parameters
+
+    @property
+    def cuts_global_batches(self) -> bool:
+        return self._loop.loaders.is_cut
 
     def start(self, run: ExitStack) -> None:
         trainer, enter = self.trainer, run.enter_context
         results = enter(local_training_results(trainer))
-        results.merges_every_step_value = self._options.exact
-        loop = self._loop = Loop(trainer, self.groups, self._signals, results, self._options, self._common_parameters)
+        results.merges_every_step_value = self.options.exact
+        loop = self._loop = Loop(trainer, self.groups, self._signals, results, self.options, self._common_parameters)
+        self.resuming = loop.resuming
         run.callback(loop.resuming.after_run)
         enter(observing_loaders(trainer, loop.loaders, loop.resuming.setting_up_loaders))
         enter(observing_fit(trainer, loop))
@@ -79,24 +85,22 @@ class Training(Component):
             return run_step(trainer.lightning_module.training_step, *args, **kwargs)
 
     def backward(self, proceed: Proceed, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
-        loop, runner = self._loop, self._loop.runner
-        if not (loop.is_fitting and self.trainer.training):
+        if not (self._loop.is_fitting and self.trainer.training):
             return proceed(loss, *args, **kwargs)
-        with runner.in_backward():
-            result = proceed(runner.before_backward(loss), *args, **kwargs)
-        if not (loop.current.piece.is_last and self.trainer.lightning_module.automatic_optimization):
-            return result
-        if not self.groups.is_sharded:
-            require_all_gradients(self.trainer.strategy.model, loss, self.trainer.global_rank)
-        runner.after_backward()
-        if loop.micro is not None:
-            loop.micro.after_backward()
-        return result
+        return self._loop.run_backward(lambda weighted: proceed(weighted, *args, **kwargs), loss)
+
+    def optimizer_step(
+        self, proceed: Proceed, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        if not (self._loop.is_in_step and reads_its_loss(optimizer)):
+            return proceed(optimizer, closure, *args, **kwargs)
+        # With its own loss, each rank would search differently, and run the step another number of times.
+        return proceed(optimizer, lambda: self._loop.loss_over_ranks(closure()), *args, **kwargs)
 
     def all_gather(self, proceed: Proceed, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if self._loop.is_in_step and not self._loop.current.shares.is_even and self.trainer.world_size > 1:
             # Code for stock DDP counts on an entry for each rank, which exact_train cannot give it anyway.
-            return uneven_all_gather(tensor, group or self.group, sync_grads, with_stand_ins=not self._options.exact)
+            return uneven_all_gather(tensor, group or self.group, sync_grads, with_stand_ins=not self.options.exact)
         gathered = proceed(tensor, group, sync_grads)
         if gathered.grad_fn is not None:  # torch's backward pass mixes up the elements of a transposed gradient
             gathered.register_hook(lambda gradient: gradient if gradient is None else gradient.contiguous())
@@ -106,9 +110,12 @@ class Training(Component):
         loop = self._loop
         if loop.is_fitting and "pytorch-lightning_version" in checkpoint:
             loop.require_one_model("save_checkpoint")
-        if "optimizer_states" in checkpoint and (state := loop.resuming.state_dict(checkpoint, loop.is_fitting)):
-            checkpoint[checkpoints.KEY] = {"version": checkpoints.VERSION, **state}
+        if "optimizer_states" in checkpoint:
+            checkpoints.add_entry(checkpoint, loop.resuming.state_dict(checkpoint, loop.is_fitting))
         proceed(checkpoint, *args, **kwargs)
+
+    def why_not_save_alone(self) -> str | None:
+        return self.resuming.why_not_save_alone()
 
     def load_checkpoint(self, proceed: Proceed, *args: Any, **kwargs: Any) -> dict[str, Any]:
         checkpoint = proceed(*args, **kwargs)

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple, Protocol
 import lightning.pytorch as pl
 
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.compat.results import LocalResults, publish
+from lightning_distplug.compat.results import LocalResults, StepValue, publish
 from lightning_distplug.compat.training_loops import logger_step, validation_time_is_up
 from lightning_distplug.component import Groups
 from lightning_distplug.lockstep.rounds import Round
 from lightning_distplug.lockstep.signals import TERMINATE, Signals
 from lightning_distplug.metrics.step_values import StepValues
+from lightning_distplug.training.logged_in_step import LoggedInStep
+from lightning_distplug.training.step_metrics import LoggedMetric, StepMetrics
 
 
 class Verdict(NamedTuple):
@@ -50,10 +52,10 @@ class Decisions:
     ) -> None:
         self._riders, self._channel, self._counted = riders, Channel(groups.control), groups.first_peers
         self._trainer, self._signals, self._results = trainer, signals, results
-        self.verdict = Verdict()
+        self.verdict, self.step_metrics = Verdict(), StepMetrics(trainer, results)
         self.logged_weight: int | None = None
-        self._open: tuple[Round, StepValues] | None = None
-        self._late: tuple[StepValues, int | None] | None = None  # with the logger's step, if it took that one
+        self._open: tuple[Round, LoggedInStep] | None = None
+        self._late: tuple[LoggedInStep, int | None] | None = None  # with the logger's step, if it took that one
 
     def agree(self, place: str, value: Any = None) -> list[Any]:
         """Make a whole round, and return each rank's `value`."""
@@ -103,7 +105,7 @@ class Decisions:
 
     def defer_logged_values(self) -> None:
         """Make no such round, and leave those values, if there are any, to the next one."""
-        if self._results.unmerged_step_values:
+        if self._results.unmerged_step_values or self.step_metrics.has_any:
             self._late = self._take_logged(), logger_step(self._trainer)
             self._late[0].withhold()
 
@@ -116,12 +118,14 @@ class Decisions:
         self.verdict = self.verdict._replace(validation_is_due=False)
 
     def _merge_late(self, late: dict[int, Any]) -> None:
-        own, self._late = self._late[0] if self._late else None, None
-        own = own or StepValues({}, self._results, self._trainer.strategy.root_device)
+        own, self._late = self._logged({}, {}) if self._late is None else self._late[0], None
         counted = {rank: announced for rank, (announced, _) in late.items() if rank in self._counted}
         merged = own.merge(self._channel, counted, in_place=False)
         publish(self._trainer, merged, next(iter(late.values()))[1])
 
-    def _take_logged(self) -> StepValues:
-        results, device = self._results, self._trainer.strategy.root_device
-        return StepValues(results.take_step_values(), results, device, self.logged_weight)
+    def _take_logged(self) -> LoggedInStep:
+        return self._logged(self._results.take_step_values(), self.step_metrics.take())
+
+    def _logged(self, numbers: dict[str, StepValue], metrics: dict[str, LoggedMetric]) -> LoggedInStep:
+        own_numbers = StepValues(numbers, self._results, self._trainer.strategy.root_device, self.logged_weight)
+        return LoggedInStep(own_numbers, metrics, self._results, self.step_metrics)

@@ -16,7 +16,7 @@ runs on a borrowed one, so that every collective finds it.
                     on_train_batch_start; a -1 from one rank ends the epoch for all
                     run_training_step, once for each micro-batch                                micro_batches/
                         start the step's round: had a loss, has a next batch, must stop         gradients/
-                        the backward pass, with the weight that was expected
+                        run_backward, with the weight that was expected
                         read the round, and rescale the gradients if some rank had no loss
                     the optimizer's step
                     on_train_batch_end; a second round only if hooks log values there
@@ -30,7 +30,7 @@ runs on a borrowed one, so that every collective finds it.
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import lightning.pytorch as pl
@@ -42,7 +42,7 @@ from lightning_distplug.collectives.agreement import require_same
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.compat.hook_calls import RunHook
 from lightning_distplug.compat.metrics import forget_results
-from lightning_distplug.compat.namespaces import from_lightning
+from lightning_distplug.compat.namespaces import from_lightning, is_lightning
 from lightning_distplug.compat.raw_calls import watching_raw_calls
 from lightning_distplug.compat.results import LocalResults
 from lightning_distplug.compat.training_loops import epoch_is_over, is_accumulating, step_fetches_for_itself
@@ -50,14 +50,16 @@ from lightning_distplug.component import Groups
 from lightning_distplug.data.random_state import RandomState
 from lightning_distplug.lockstep.peers import Peers
 from lightning_distplug.lockstep.rounds import Round
-from lightning_distplug.lockstep.signals import Signals
+from lightning_distplug.lockstep.signals import TERMINATE, Signals
 from lightning_distplug.lockstep.stand_in import StandIns
 from lightning_distplug.training.decisions import Decisions
 from lightning_distplug.training.feeding.feed import AgreedFetcher, Feed
 from lightning_distplug.training.feeding.loaders import Loaders
 from lightning_distplug.training.gradients.automatic import AutomaticRunner
+from lightning_distplug.training.gradients.common_loss import loss_over_ranks
+from lightning_distplug.training.gradients.failed_backward import BackwardGuard
 from lightning_distplug.training.gradients.manual import ManualRunner
-from lightning_distplug.training.gradients.replicas import require_one_model
+from lightning_distplug.training.gradients.replicas import Replicas
 from lightning_distplug.training.gradients.runner import StepRunner
 from lightning_distplug.training.gradients.sharded import ShardedAutomaticRunner, ShardedManualRunner
 from lightning_distplug.training.logged_values import LoggedValues
@@ -92,14 +94,15 @@ class Loop:
     ) -> None:
         channel, data = Channel(groups.control), Channel(groups.data)
         self._trainer, self._channel, self._signals, self._results = trainer, channel, signals, results
-        self._options, self._common_parameters = options, common_parameters
+        self._data, self._guard = data, BackwardGuard(trainer, channel, groups.is_sharded)
+        self._options, self._replicas = options, Replicas(trainer, channel, common_parameters)
         self._peers = Peers(groups.peers, trainer.strategy.root_device)
         self._random = RandomState(trainer.strategy.root_device)
         self.loaders = Loaders(trainer, channel, data, options)
         self._feed = Feed(trainer, channel, self.loaders)
         self.decisions = Decisions(trainer, groups, signals, results, riders=[self.loaders])
         self.values = LoggedValues(trainer, groups, results)
-        arguments = trainer, groups, options.exact, self.decisions
+        arguments = trainer, groups, options.exact, self.decisions, self._guard
         self._automatic = (ShardedAutomaticRunner if groups.is_sharded else AutomaticRunner)(*arguments)
         self._manual = (ShardedManualRunner if groups.is_sharded else ManualRunner)(*arguments)
         resuming = ExactResuming if options.exact_resume else Resuming
@@ -139,7 +142,10 @@ class Loop:
             self._in_fit.callback(setattr, self, "is_fitting", False)
             self._in_fit.callback(self.loaders.close)
             self._watch_raw_calls = functools.cache(lambda: self._in_fit.enter_context(watching_raw_calls()))
+            self._finds_learning_rate = any(is_lightning(each, "_LRCallback") for each in self._trainer.callbacks)  # type: ignore[attr-defined]
             self.micro = micro_batches_for(self._trainer, self._results, self._options, self._in_fit)
+            if self._options.exact and (self._channel.peers or self.runs_step_in_pieces):
+                self.decisions.step_metrics.watch(self._in_fit)
             with self.resuming.fit():
                 yield
                 self.decisions.agree("the end of training")
@@ -268,6 +274,33 @@ class Loop:
             self._random.set(self.current.random_at_fetch)
         return output
 
+    def run_backward(self, backward: Callable[[Tensor], Any], loss: Tensor) -> Any:
+        step, runner = self.current, self.runner
+        self.resuming.before_backward()
+        with runner.in_backward():
+            weighted = runner.before_backward(loss)
+            if step.nothing_to_learn:  # some ranks may have no backward pass at all
+                with getattr(self._trainer.strategy.model, "no_sync", nullcontext)():
+                    result = backward(weighted)
+            else:
+                result = self._guard.run(lambda: backward(weighted), loss, runner.collective_count > 0)
+        if step.piece.is_last and runner is self._automatic:
+            runner.after_backward()
+            if self.micro is not None:
+                self.micro.after_backward()
+        return result
+
+    def loss_over_ranks(self, own: Any) -> Any:
+        """Return the running step's loss as one device would have it. All ranks call this."""
+        return loss_over_ranks(self._data, own, self.runner.loss_weight, self._trainer.strategy.root_device)
+
+    def outputs_for_hooks(self, outputs: dict[str, Any]) -> dict[str, Any]:
+        """The learning rate finder reads the loss there, and leaves out a collective on a rank that has none."""
+        if not self._finds_learning_rate:
+            return outputs
+        loss = self.loss_over_ranks(outputs.get("loss"))
+        return {**outputs, "loss": loss} if loss is not None and (self._options.exact or not outputs) else outputs
+
     def _on_train_batch_end(self, run_hook: RunHook) -> None:
         run_hook()
         step, own_fetcher = self.current, self._own_fetcher
@@ -353,13 +386,14 @@ class Loop:
     def require_one_model(self, call: str = "the comparison of the ranks' weights") -> None:
         if self._trainer.interrupted:  # the other ranks may be gone
             return
-        self._automatic.items.require_counts()
+        self._automatic.weighing.items.require_counts()
         if self._channel.peers:
-            require_one_model(self._channel, call, self._common_parameters(), self._trainer.global_step)
+            self._replicas.compare(call)
 
     def _act_on_signals(self) -> None:
         if signals := self.decisions.take_signals():
-            self.resuming.before_signals()
+            if signals & TERMINATE:
+                self.resuming.before_sigterm()
             self._signals.act(signals)
 
 

@@ -46,7 +46,7 @@ class Outcome(NamedTuple):
     weight: float  # of the rank's samples that have a loss
     has_loss: bool
     items: float | None  # the step's `num_items`; infinite if only the rank's device knows the number
-    made_collectives: bool
+    needs_graphs: bool  # whether every rank may have to run the model, as when the step made collectives
     waits: bool  # whether the rank reads the round before its backward pass
     forecast: int | None
 
@@ -67,12 +67,12 @@ class Step:
     is_stand_in: bool = field(init=False)
     piece: Piece = field(init=False)
     skipped: bool = False  # whether `training_step` gave no loss that reaches a parameter
-    skipped_output: dict[str, Any] = field(default_factory=dict)  # what the hooks then get as its output
+    constant_output: Any = None  # what it then returned, unless that was `None`
     mean_loss: Tensor | None = None  # over this rank's micro-batches
 
     # What the rounds said (`decisions.py`).
     outcomes: Sequence[Outcome] | None = None  # by rank; there are none in manual optimisation
-    nothing_to_learn: bool = False  # whether the backward pass is left out, since no rank has a loss
+    nothing_to_learn: bool = False  # whether no rank has a loss, so that DDP has no gradients to average
     start_hook_round: Round | None = None  # which ranks' `on_train_batch_start` returned -1
     ends_epoch: bool = False  # whether some rank's did, in this step or an earlier one
 
@@ -86,7 +86,7 @@ class Step:
 
         A stand-in for a step with collectives needs a batch of that very step, which only asking first can get it.
         """
-        if self.outcomes is None or any(each.made_collectives or each.forecast is None for each in self.outcomes):
+        if self.outcomes is None or any(each.needs_graphs or each.forecast is None for each in self.outcomes):
             return None
         return [each.forecast for each in self.outcomes if each.forecast is not None]
 

@@ -9,8 +9,6 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.optim import Optimizer
 
-from lightning_distplug.compat.training import awaits_gradients
-
 _ARITHMETIC = tuple(f"{name}Backward" for name in ("Add", "Sub", "Neg", "Mul", "Div", "Sum", "Mean", "ToCopy"))
 
 
@@ -45,8 +43,8 @@ def _no_rows(weight: Tensor) -> Tensor:
     return torch.sparse_coo_tensor(rows, weight.new_zeros(0, *weight.shape[1:]), weight.shape, check_invariants=False)
 
 
-def may_communicate(loss: Tensor) -> bool:
-    """Return whether the backward pass has Python code in it, as those of SyncBatchNorm and of any gather have."""
+def has_python_nodes(loss: Tensor) -> bool:
+    """Return whether the backward pass runs Python code, as those of SyncBatchNorm, gathers and checkpointing do."""
     return any(isinstance(node, BackwardCFunction) for node in _nodes(loss))
 
 
@@ -70,16 +68,21 @@ def parameters_reached(loss: Tensor) -> list[Tensor]:
     return [node.variable for node in _nodes(loss) if hasattr(node, "variable")]
 
 
-def require_all_gradients(ddp: Any, loss: Tensor, rank: int) -> None:
-    """Other ranks would wait for ever in an all-reduce that this one has not started."""
-    if not awaits_gradients(ddp):
-        return
+def unused_parameters(ddp: Any, loss: Tensor) -> list[str]:
+    """Return the names of the parameters that the loss's graph does not reach, the likeliest causes first."""
     reached = set(parameters_reached(loss))
     shared = {name: each for name, each in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore}
     unused = [name for name, each in shared.items() if each.requires_grad and each not in reached]
-    unused = [name for name in unused if shared[name].grad is None] or unused
-    raise RuntimeError(
-        f"On rank {rank}, the loss does not depend on {', '.join(unused[:5]) or 'a parameter that the step froze'}"
+    # Reentrant checkpointing hides parameters from the graph, but gives them gradients.
+    return [name for name in unused if shared[name].grad is None] or unused
+
+
+def missing_gradients_error(ddp: Any, loss: Tensor, rank: int) -> RuntimeError:
+    """Other ranks would wait for ever in an all-reduce that this one has not started."""
+    unused = unused_parameters(ddp, loss)
+    named = ", ".join(unused[:5]) or "a parameter that the step froze, as `toggle_optimizer` does"
+    return RuntimeError(
+        f"On rank {rank}, the loss does not depend on {named}"
         f"{f' and {len(unused) - 5} more' * (len(unused) > 5)}, so DDP cannot average the gradients. "
         'Set strategy="distplug_find_unused_parameters_true", or `DistPlugStrategy(find_unused_parameters=True)`'
         f"{' in the place of `static_graph`' * ddp.static_graph}."

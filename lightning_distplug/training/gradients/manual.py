@@ -19,9 +19,13 @@ class ManualRunner(StepRunner):
     _share = 1.0
     _batch: Any = None
 
+    @property
+    def loss_weight(self) -> float:
+        return self._share
+
     def _run(self, run_on: RunOn, batch: Any) -> Any:
         self._agreed, self._backward_passes, self._batch = False, 0, spare(batch)
-        self._share = share_of_step(self._weights(), self._rank)
+        self._share = share_of_step(self._expected_weights(), self._rank)
         try:
             output, _ = self._attempt(run_on, batch)
             if not self._agreed and self._meet(at_backward=False):
@@ -46,7 +50,7 @@ class ManualRunner(StepRunner):
 
     def _meet(self, at_backward: bool) -> bool:
         """Return whether this rank has left the step before a backward pass that others make."""
-        self._agreed, weights = True, self._weights()
+        self._agreed, weights = True, self._expected_weights()
         own = at_backward, bool(self._backward_passes or self._calls.count)
         arrived, has_begun = zip(*share(self._channel, "manual_backward", own), strict=True)
         skippers = [rank for rank, theirs in enumerate(arrived) if not theirs]

@@ -17,8 +17,10 @@ from lightning_distplug.lockstep.lending import spare
 from lightning_distplug.lockstep.stand_in import StandIns
 from lightning_distplug.training.batch_norm import rows_withheld
 from lightning_distplug.training.decisions import Decisions
+from lightning_distplug.training.gradients.failed_backward import BackwardGuard
 from lightning_distplug.training.gradients.graph import drop_nans, drop_nans_of_empty_mean
 from lightning_distplug.training.gradients.step_calls import StepCalls
+from lightning_distplug.training.gradients.weights import Count
 from lightning_distplug.training.step import Step
 
 RunOn = Callable[[Any], Any]  # from a batch to what `training_step` returns
@@ -37,11 +39,14 @@ class StepRunner:
 
     stand_ins: StandIns
 
-    def __init__(self, trainer: pl.Trainer, groups: Groups, exact: bool, decisions: Decisions) -> None:
+    def __init__(
+        self, trainer: pl.Trainer, groups: Groups, exact: bool, decisions: Decisions, guard: BackwardGuard
+    ) -> None:
         channel = self._channel = Channel(groups.control)
         self._trainer, self._data = trainer, Channel(groups.data)
-        self._torchs_calls = partial(own_collective_count, groups.peers) if groups.is_sharded else collective_count
-        self._exact, self._decisions = exact, decisions
+        count = partial(own_collective_count, groups.peers) if groups.is_sharded else collective_count
+        self._torchs_calls = lambda: count() - guard.collectives  # a manual step has DDP's in it too
+        self._exact, self._decisions, self._guard = exact, decisions, guard
         self._rank = channel.me
         self.step = Step.even(channel.size)
         self.keeps_gradients = self.has_made_collectives = False
@@ -55,7 +60,7 @@ class StepRunner:
 
     def run(self, training_step: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
         self.step.skipped = self.step.nothing_to_learn = False
-        self.step.skipped_output = {}
+        self.step.constant_output = None
         self._counted = self.step.shares.real_ranks
         return self._run(lambda each: training_step(each, *args, **kwargs), batch)
 
@@ -63,6 +68,11 @@ class StepRunner:
     def collective_count(self) -> int:
         """The collectives that the last run of `training_step` made."""
         return self._calls.count
+
+    @property
+    def loss_weight(self) -> Count:
+        """The weight of this rank's loss in the step's mean. It is 0 for a stand-in and after a skip."""
+        raise NotImplementedError
 
     def _run(self, run_on: RunOn, batch: Any) -> Any:
         raise NotImplementedError
@@ -88,14 +98,15 @@ class StepRunner:
         with among(self._calls), self._withholding():
             output = run_on(batch)
         self._calls.close()
+        self._guard.raise_if_beyond_repair()
         self.has_made_collectives |= self._calls.count > 0
         return output, before
 
     def _withholding(self) -> AbstractContextManager[None]:
         return rows_withheld(self._trainer.lightning_module) if self._withholds else nullcontext()
 
-    def _weights(self) -> list[float]:
-        """Return each rank's, if it has a loss."""
+    def _expected_weights(self) -> list[float]:
+        """Return the weight that each rank has in this step, unless it skips."""
         return [count if self._exact else min(count, 1) for count in self.step.shares.samples]
 
     def _scaled(self, loss: Tensor, factor: float | Tensor) -> Tensor:

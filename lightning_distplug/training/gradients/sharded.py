@@ -35,7 +35,7 @@ _SKIPPED_AGAIN = (
 class ShardedAutomaticRunner(AutomaticRunner):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.items.is_shared = True
+        self.weighing.items.is_shared = True
         self._random = RandomState(self._trainer.strategy.root_device)
         self._entries: Round | None = None
         self._gathers = 0
@@ -62,8 +62,8 @@ class ShardedAutomaticRunner(AutomaticRunner):
             self._batch = self._batch if self._good_batch is None else spare(self._good_batch)
             output = self._stand_in(run_on, is_repeat=True)
         elif not self.step.skipped:
-            self._fewest_calls = min(self._fewest_calls, made)
-        elif 0 < made < self._fewest_calls < float("inf"):
+            self._fewest_collectives = min(self._fewest_collectives, made)
+        elif 0 < made < self._fewest_collectives < float("inf"):
             raise RuntimeError(
                 f"training_step returned None on rank {self._rank} after only some of a sharded model's layers, and "
                 "the other ranks wait in the next. Skip before the first layer or after the last."
@@ -125,12 +125,12 @@ class ShardedAutomaticRunner(AutomaticRunner):
             return self._stand_in(run_on, is_repeat=False)
 
     def _stand_in(self, run_on: RunOn, is_repeat: bool) -> Any:
-        shown = self.step.skipped_output
+        shown = self.step.constant_output
         with self.stand_ins.step(), watching_gathers(self._before_gather):
             output = self._unless_constant(self._attempt(run_on, spare(self._batch), is_repeat)[0])
         if output is None:
             raise RuntimeError(_SKIPPED_AGAIN.format(self._rank))
-        self.step.skipped_output = shown
+        self.step.constant_output = shown
         return output
 
 

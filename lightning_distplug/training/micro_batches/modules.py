@@ -1,6 +1,7 @@
 """`micro_batch_modules`: only these run on one micro-batch at a time (GradCache, Gao et al. 2021)."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -16,7 +17,10 @@ from torch.utils.module_tracker import ModuleTracker
 from lightning_distplug.collectives.payload.tree import Tree
 from lightning_distplug.collectives.permutation import derive_seed
 from lightning_distplug.data.cuts import Cut
+from lightning_distplug.data.plan import even_runs
 from lightning_distplug.data.random_state import RandomState
+from lightning_distplug.data.whole_tensors import tensors_of
+from lightning_distplug.lockstep.stand_in import is_stand_in
 from lightning_distplug.submodules.forwards import Forward
 from lightning_distplug.submodules.recomputation import checkpointed
 from lightning_distplug.submodules.selection import Selector, select
@@ -31,6 +35,7 @@ class MicroModules:
 
     def __init__(self, trainer: pl.Trainer, selectors: Sequence[Selector], fit: ExitStack) -> None:
         root, device = trainer.lightning_module, trainer.strategy.root_device
+        self._trainer = trainer
         self.named = select(root, selectors, _OPTION)
         self._names = {each: name for name, each in root.named_modules()}
         self._random, self._on_device = RandomState(device), torch.empty(0, device=device)
@@ -74,6 +79,8 @@ class MicroModules:
                 "`recompute`, or your own checkpointing, take only layers inside it or beside it."
             )
         self._calls[module] += 1
+        if is_stand_in(self._trainer):
+            cut = _for_any_batch(cut, [*args, *kwargs.values()])
         samples = sum(cut.sizes)
         inputs = Tree({**dict(enumerate(args)), **kwargs}, "input", partial(_is_leaf, samples))
         if not (rows := {path for path, leaf in inputs.leaves.items() if _has_rows(samples, leaf)}):
@@ -113,6 +120,16 @@ class _InPieces(Forward):
         if self._owner is None or self._owner.cut is None:
             return self.__wrapped__(*args, **kwargs)
         return self._owner.run(self.module, self.__wrapped__, args, kwargs)
+
+
+def _for_any_batch(cut: Cut, inputs: list[Any]) -> Cut:
+    """After a skip, a rank stands in on a borrowed batch, which may have another size than its own part."""
+    tensors = [each for each in tensors_of(inputs).leaves.values() if isinstance(each, Tensor) and each.ndim]
+    if not tensors or any(len(each) == sum(cut.sizes) for each in tensors):
+        return cut
+    samples = len(tensors[0])
+    sizes = list(map(len, even_runs(range(samples), math.ceil(samples / max(cut.sizes)))))
+    return cut._replace(places=range(len(sizes)), sizes=sizes)
 
 
 def _has_rows(samples: int, leaf: Any) -> bool:

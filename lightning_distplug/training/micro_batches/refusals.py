@@ -25,6 +25,7 @@ class StateWatch:
         self._module = module
         self._tensors: list[tuple[str, dict[str, Any], str]] = []
         self._read_at = -1
+        self._movable: set[int] = set()
 
     @contextmanager
     def unchanged(self, step: int) -> Iterator[None]:
@@ -32,6 +33,9 @@ class StateWatch:
         by_value = step in DIGESTED_STEPS and step != self._read_at
         if by_value or not self._tensors:
             self._tensors, self._read_at = stored_tensors(self._module), step
+            # On CUDA, `flatten_parameters` moves these into one block of memory, which leaves their values alone.
+            recurrent = (layer for layer in self._module.modules() if isinstance(layer, nn.RNNBase))
+            self._movable = {id(each) for layer in recurrent for each in layer.parameters()}
         before = self._marks(by_value)
         yield
         for (name, _, _), first, last in zip(self._tensors, before, self._marks(by_value), strict=True):
@@ -45,8 +49,8 @@ class StateWatch:
     def _marks(self, by_value: bool) -> list[Any]:
         def mark(tensor: Tensor) -> tuple[Any, ...]:
             is_shard = is_dtensor(tensor)
-            address = None if is_shard else tensor.data_ptr()
-            return is_shard, address, in_place_count(tensor), by_value and digest(local(tensor).data)
+            storage = None if is_shard else tensor.data_ptr(), in_place_count(tensor)
+            return is_shard, id(tensor) in self._movable or storage, by_value and digest(local(tensor).data)
 
         tensors = (table.get(key) for _, table, key in self._tensors)
         return [None if each is None else mark(each) for each in tensors]
