@@ -140,6 +140,23 @@ def test_each_wrong_score_gets_its_own_fix():
     assert all(fix in finding for fix, finding in zip(fixes.values(), report.findings, strict=True))
 
 
+def test_the_advised_gather_lists_mends_a_score_from_a_list():
+    class Median(Regression):
+        def __init__(self):
+            super().__init__()
+            self.errors = []
+
+        def validation_step(self, batch):
+            self.errors.append(super().validation_step(batch)["errors"])
+
+        def on_validation_epoch_end(self):
+            self.log("median", torch.cat(self.errors).median())
+            self.errors.clear()
+
+    report = checked(Median(), stages="validate", samples=31, callbacks=[dp.GatherLists(["errors"])])
+    assert report.passed and results(report)["validate: median"] == "same", report
+
+
 def test_a_learning_rate_that_follows_the_rank_count_is_named():
     class Scaled(Regression):
         def configure_optimizers(self):
