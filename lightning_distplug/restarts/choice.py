@@ -53,7 +53,7 @@ def chosen_checkpoint(trainer: pl.Trainer, asked: Any, look: Callable[[], Any] |
         yield path, path
         return
     # A node may still have a `last.ckpt` from a time when rank 0 ran there.
-    can_read = own == source if look else own is not None
+    can_read = source.is_same_as(own) if look else own is not None
     with tempfile.TemporaryDirectory(prefix="distplug-") as scratch:
         target = None if can_read else os.path.join(scratch, os.path.basename(source.path))
         copy = copy_to_nodes(channel, found.index(source), source, target, trainer.node_rank)

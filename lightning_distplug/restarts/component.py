@@ -119,12 +119,10 @@ class Saver(Component):
         """Any node may be the one that is lost next, so each disk keeps the newest checkpoint."""
         path, channel = self.folder.path_of(save), self._channel
         found = self._ask_all(lambda: find(path))
-        if found[owner] is None:
+        if (source := found[owner]) is None:
             raise CollectiveError(f"Preemptible: rank {owner} cannot read {path}, where the checkpoint should be.")
-        if found[channel.me] is None and self.folder.is_local:
-            os.makedirs(self.folder.url, exist_ok=True)
-        target = None if found[channel.me] else path
-        copy_to_nodes(channel, owner, found[owner], target, (self.trainer.node_rank, path))
+        target = None if source.is_same_as(found[channel.me]) else path
+        copy_to_nodes(channel, owner, source, target, (self.trainer.node_rank, path))
         if self.is_training and self.trainer.local_rank == 0:
             self.folder.remove_older_than(save)
 

@@ -1,5 +1,6 @@
 """Send a checkpoint from a rank that has it to the nodes that do not."""
 
+import os
 import socket
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -16,11 +17,18 @@ _CHUNK_BYTES = 32 << 20
 
 
 class Stored(NamedTuple):
-    """A checkpoint as one rank finds it. Ranks that share a disk find equal ones."""
+    """A checkpoint as one rank finds it."""
 
     modified: float
     size: int | None  # `None` for a folder of shards
     path: str
+
+    def is_same_as(self, other: "Stored | None") -> bool:
+        """A name is no proof, since two nodes may each have saved under it."""
+        if other is None or other.size != self.size:
+            return False
+        # The hosts of a shared disk may see a folder's time change at different moments.
+        return other.path == self.path if self.size is None else other.modified == self.modified
 
 
 def find(path: Any) -> Stored | None:
@@ -30,10 +38,10 @@ def find(path: Any) -> Stored | None:
     try:
         files, name = url_to_fs(str(path))
         files.invalidate_cache()
-        if files.isdir(name):
-            return Stored(0.0 if "://" in str(path) else files.modified(name).timestamp(), None, str(path))
+        if files.isdir(name):  # an object store keeps no time for a folder
+            return Stored(os.path.getmtime(name) if os.path.isdir(path) else 0.0, None, str(path))
         return Stored(files.modified(name).timestamp(), files.size(name), str(path))
-    except (OSError, ValueError, NotImplementedError):  # a `CheckpointIO` plugin may have names of its own
+    except (OSError, ImportError, ValueError, NotImplementedError):  # a `CheckpointIO` may have names of its own
         return None
 
 

@@ -87,6 +87,7 @@ def atomically(path: str) -> Iterator[str]:
     if not isinstance(url_to_fs(path)[0], LocalFileSystem):
         yield path  # an object store shows a file only once all of it has arrived
         return
+    os.makedirs(os.path.dirname(path), exist_ok=True)
     partial = f"{path}.partial-{uuid.uuid4().hex}"
     try:
         yield partial
