@@ -1,7 +1,8 @@
 """Fine-tune a language model on a file's lines: python finetune_lm.py texts.txt --devices 2xcpu
 
-Kill it at any point, and start it again on any number of devices. It goes on with the next batch, and ends with the
-weights of an uninterrupted run on one device. With `--strategy distplug_fsdp`, each device holds a part of the model.
+Kill it at any point, and run the same command again on any number of devices. It goes on from its last checkpoint, and
+ends with the weights of an uninterrupted run on one device. With `--strategy distplug_fsdp`, each device holds a part
+of the model. Under torchrun, pass `--devices auto`.
 """
 
 import argparse
@@ -10,7 +11,6 @@ from pathlib import Path
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -63,7 +63,7 @@ def main(argv=None, **trainer_options):
     parser.add_argument("--micro-batch-size", type=int, default=4, help="what one device takes at a time")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--lr", type=float, default=3e-3)
-    parser.add_argument("--save-every", type=int, default=10, help="in steps")
+    parser.add_argument("--save-every", type=float, default=60, help="in seconds")
     parser.add_argument("--out", type=Path, default="finetuned", help="the checkpoint's folder")
     parser.add_argument("--strategy", default="distplug", choices=STRATEGIES)
     args = parser.parse_args(argv)
@@ -71,13 +71,11 @@ def main(argv=None, **trainer_options):
     pl.seed_everything(0)
     texts = [line for line in args.texts.read_text(encoding="utf-8").splitlines() if line.strip()]
     model = LanguageModel(args.model, args.lr)
-    saver = ModelCheckpoint(args.out, "latest", every_n_train_steps=args.save_every, enable_version_counter=False)
     strategy = STRATEGIES[args.strategy](exact_train=True, micro_batch_size=args.micro_batch_size)
-    options = {"strategy": strategy, "logger": False, **trainer_options}
-    options["callbacks"] = [saver, *options.get("callbacks", [])]
+    options = {"strategy": strategy, "logger": False, "enable_checkpointing": False, **trainer_options}
+    options["callbacks"] = [dp.Preemptible(args.out, every=args.save_every), *options.get("callbacks", [])]
     trainer = dp.DistPlugTrainer(devices=args.devices, max_epochs=args.epochs, gradient_clip_val=1.0, **options)
-    latest = args.out / "latest.ckpt"
-    trainer.fit(model, make_loader(texts, args.model, args.batch_size), ckpt_path=latest if latest.exists() else None)
+    trainer.fit(model, make_loader(texts, args.model, args.batch_size), ckpt_path="last")
     weights = get_model_state_dict(model.net, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
     if trainer.is_global_zero:
         model.net.save_pretrained(args.out / "model", state_dict=weights)

@@ -37,8 +37,9 @@ def test_a_killed_run_resumes_on_three_ranks_and_ends_at_one_devices_weights(tmp
                 os.kill(os.getpid(), signal.SIGKILL)
 
         arguments = [tmp_path / "texts.txt", "--model", tmp_path / "cut", "--out", tmp_path / folder, "--epochs", 1]
-        arguments += ["--devices", f"{dist.get_world_size()}xcpu", "--batch-size", 5, "--save-every", 2, "--lr", 0.1]
+        arguments += ["--devices", f"{dist.get_world_size()}xcpu", "--batch-size", 5, "--lr", 0.1]
         arguments += ["--micro-batch-size", 2, "--strategy", strategy]
+        arguments += ["--save-every", 1e-6 if kill_at else 600]
         options = {"callbacks": [LambdaCallback(on_train_batch_start=on_step)], "enable_progress_bar": False}
         example("finetune_lm").main(list(map(str, arguments)), **options)
         return steps, None if dist.get_rank() else weight_in(tmp_path / folder / "model")
@@ -61,5 +62,5 @@ def test_a_killed_run_resumes_on_three_ranks_and_ends_at_one_devices_weights(tmp
         with pytest.raises(RankFailure, match=f"ended with code -{signal.SIGKILL.value}"):
             run_ranks(2, fit, strategy, strategy, kill_at=3, deadline=400)
         steps, resumed = run_ranks(3, fit, strategy, strategy, deadline=400)[0]
-        assert steps == [2, 3]
+        assert steps == [3]
         assert torch.dist(resumed, expected) < 1e-3 * torch.dist(start, expected)
