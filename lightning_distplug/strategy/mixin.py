@@ -37,6 +37,7 @@ from lightning_distplug.submodules.selection import Selector
 from lightning_distplug.training.component import Training
 from lightning_distplug.training.options import TrainingOptions
 from lightning_distplug.training.resume.finished_fit import finished_fit
+from lightning_distplug.training.summary import Summary
 
 
 def forwarded(name: str) -> Any:
@@ -173,6 +174,8 @@ class DistPlugMixin(StrategyOverrides):
             components.append(Training(trainer, groups, signals, training, self._trained_parameters))
         elif trainer.state.fn != "fit":
             components += finished_fit(trainer, groups, self.components)
+        if trainer.state.fn == "fit":
+            components.append(Summary(trainer, groups, components))
         if self.exact_eval:
             options = EvaluationOptions(self.eval_batches, self.exact_predict, bool(self.shard_streams))
             components.append(Evaluation(trainer, groups, signals, options))
