@@ -16,8 +16,7 @@ from lightning.pytorch.strategies import StrategyRegistry
 from lightning_utilities.core.imports import RequirementCache
 
 from lightning_distplug.callbacks.write_outputs import WriteOutputs
-from lightning_distplug.checking.api import check
-from lightning_distplug.checking.examination import examine
+from lightning_distplug.checking.api import check, examine_after_imports
 from lightning_distplug.checking.job import Settings, Subject
 from lightning_distplug.checking.processes import prepare_to_fork
 from lightning_distplug.devices.errors import DeviceError
@@ -127,6 +126,11 @@ class _CheckCLI(DistPlugCLI):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "LightningCLI's args parameter")
             super().__init__(args=args, run=False, parser_kwargs=texts)
+        self._arguments = args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A rank in a fresh process reads the config again."""
+        return type(self), (self._arguments,)
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         defaults = {name: each.default for name, each in inspect.signature(check).parameters.items()}
@@ -165,7 +169,7 @@ def _check(arguments: list[str]) -> None:
         if settings.progress and line:
             print(line, file=sys.stderr)
 
-    report = examine(cli.subject, settings, say)
+    report = examine_after_imports(cli.subject, settings, say)
     print(report)
     sys.exit(0 if report.passed else 1)
 
