@@ -54,6 +54,7 @@ class Decisions:
         self._trainer, self._signals, self._results = trainer, signals, results
         self.verdict, self.step_metrics = Verdict(), StepMetrics(trainer, results)
         self.logged_weight: int | None = None
+        self._nothing_logged = self._logged({}, {})
         self._open: tuple[Round, LoggedInStep] | None = None
         self._late: tuple[LoggedInStep, int | None] | None = None  # with the logger's step, if it took that one
 
@@ -94,8 +95,9 @@ class Decisions:
         self.verdict = Verdict(any(stops), any(dues), functools.reduce(operator.or_, signals), logs_late)
         if any(late):
             self._merge_late({rank: each for rank, each in enumerate(late) if each})
-        counted = {rank: logged[rank] for rank in self._counted}
-        self._results.other_ranks_step_values.update(own_logged.merge(self._channel, counted))
+        if any(logged):
+            counted = {rank: logged[rank] for rank in self._counted}
+            self._results.other_ranks_step_values.update(own_logged.merge(self._channel, counted))
         return list(values)
 
     def agree_after_hooks(self, value: Any) -> list[Any]:
@@ -105,7 +107,7 @@ class Decisions:
 
     def defer_logged_values(self) -> None:
         """Make no such round, and leave those values, if there are any, to the next one."""
-        if self._results.unmerged_step_values or self.step_metrics.has_any:
+        if self._has_logged:
             self._late = self._take_logged(), logger_step(self._trainer)
             self._late[0].withhold()
 
@@ -118,12 +120,19 @@ class Decisions:
         self.verdict = self.verdict._replace(validation_is_due=False)
 
     def _merge_late(self, late: dict[int, Any]) -> None:
-        own, self._late = self._logged({}, {}) if self._late is None else self._late[0], None
+        own, self._late = self._nothing_logged if self._late is None else self._late[0], None
         counted = {rank: announced for rank, (announced, _) in late.items() if rank in self._counted}
         merged = own.merge(self._channel, counted, in_place=False)
         publish(self._trainer, merged, next(iter(late.values()))[1])
 
+    @property
+    def _has_logged(self) -> bool:
+        """Whether this rank has step values that no round has taken."""
+        return bool(self._results.unmerged_step_values) or self.step_metrics.has_any
+
     def _take_logged(self) -> LoggedInStep:
+        if not self._has_logged:
+            return self._nothing_logged
         return self._logged(self._results.take_step_values(), self.step_metrics.take())
 
     def _logged(self, numbers: dict[str, StepValue], metrics: dict[str, LoggedMetric]) -> LoggedInStep:

@@ -51,7 +51,6 @@ from lightning_distplug.data.random_state import RandomState
 from lightning_distplug.lockstep.peers import Peers
 from lightning_distplug.lockstep.rounds import Round
 from lightning_distplug.lockstep.signals import TERMINATE, Signals
-from lightning_distplug.lockstep.stand_in import StandIns
 from lightning_distplug.training.decisions import Decisions
 from lightning_distplug.training.feeding.feed import AgreedFetcher, Feed
 from lightning_distplug.training.feeding.loaders import Loaders
@@ -68,11 +67,8 @@ from lightning_distplug.training.micro_batches.refusals import warn_about_layers
 from lightning_distplug.training.options import TrainingOptions
 from lightning_distplug.training.resume.exact import ExactResuming
 from lightning_distplug.training.resume.resuming import Resuming
+from lightning_distplug.training.settings import require_same_settings
 from lightning_distplug.training.step import Step
-
-# A rank with other values would leave a loop, or enter one, alone.
-_LIMITS = "max_epochs", "min_epochs", "max_steps", "min_steps", "current_epoch", "global_step"
-_SETTINGS = *_LIMITS, "accumulate_grad_batches", "val_check_interval", "check_val_every_n_epoch"
 
 
 class Loop:
@@ -81,6 +77,8 @@ class Loop:
     Attributes:
         current: The record of the running step, or of the last one.
         is_in_step: Whether that step is running.
+        runner: What runs that step, in automatic or manual optimisation.
+        module_hooks: The module's hooks that the loop acts around.
     """
 
     def __init__(
@@ -93,9 +91,10 @@ class Loop:
         common_parameters: Callable[[], dict[str, Tensor]],
     ) -> None:
         channel, data = Channel(groups.control), Channel(groups.data)
-        self._trainer, self._channel, self._signals, self._results = trainer, channel, signals, results
-        self._data, self._guard = data, BackwardGuard(trainer, channel, groups.is_sharded)
-        self._options, self._replicas = options, Replicas(trainer, channel, common_parameters)
+        self._trainer, self._channel, self._data = trainer, channel, data
+        self._signals, self._results, self._options = signals, results, options
+        self._guard = BackwardGuard(trainer, channel, groups.is_sharded)
+        self._replicas = Replicas(trainer, channel, common_parameters)
         self._peers = Peers(groups.peers, trainer.strategy.root_device)
         self._random = RandomState(trainer.strategy.root_device)
         self.loaders = Loaders(trainer, channel, data, options)
@@ -107,6 +106,13 @@ class Loop:
         self._manual = (ShardedManualRunner if groups.is_sharded else ManualRunner)(*arguments)
         resuming = ExactResuming if options.exact_resume else Resuming
         self.resuming = resuming(trainer, channel, data, self.loaders, self.values, self._automatic)
+        self.runner: StepRunner = self._automatic
+        self.module_hooks: dict[str, Callable[[RunHook], Any]] = {
+            "on_train_batch_end": self._on_train_batch_end,
+            "on_validation_model_eval": self._on_validation_model_eval,
+            "on_validation_epoch_end": self._on_validation_epoch_end,
+            "on_train_epoch_end": self._on_train_epoch_end,
+        }
         self.micro: MicroBatches | None = None
         self.current = Step.even(channel.size)
         self.is_fitting = self.is_in_step = False
@@ -114,49 +120,31 @@ class Loop:
         self._in_step, self._in_epoch, self._in_fit = ExitStack(), ExitStack(), ExitStack()
         self._steps_in_fit = self._stand_ins_in_epoch = self._skips_in_epoch = 0
 
-    @property
-    def runner(self) -> StepRunner:
-        return self._automatic if self._trainer.lightning_module.automatic_optimization else self._manual
-
-    @property
-    def module_hooks(self) -> dict[str, Callable[[RunHook], Any]]:
-        """The module's hooks that the loop acts around."""
-        hooks: dict[str, Callable[[RunHook], Any]] = {
-            "on_train_batch_end": self._on_train_batch_end,
-            "on_validation_model_eval": self._on_validation_model_eval,
-            "on_validation_epoch_end": self._on_validation_epoch_end,
-            "on_train_epoch_end": self._on_train_epoch_end,
-        }
-        is_overridden = from_lightning(self._trainer, "utilities.model_helpers.is_overridden")
-        if is_overridden("on_train_batch_start", self._trainer.lightning_module):
-            hooks["on_train_batch_start"] = self._on_train_batch_start
-        return hooks
-
     # The fit, and the start of an epoch.
 
     @contextmanager
     def fit(self) -> Iterator[None]:
         with self._signals.deferred(), self._in_fit, self._in_epoch:
-            self._require_same_settings()
+            require_same_settings(self._trainer, self.decisions)
             self.is_fitting = True
             self._in_fit.callback(setattr, self, "is_fitting", False)
             self._in_fit.callback(self.loaders.close)
-            self._watch_raw_calls = functools.cache(lambda: self._in_fit.enter_context(watching_raw_calls()))
-            self._finds_learning_rate = any(is_lightning(each, "_LRCallback") for each in self._trainer.callbacks)  # type: ignore[attr-defined]
-            self.micro = micro_batches_for(self._trainer, self._results, self._options, self._in_fit)
-            if self._options.exact and (self._channel.peers or self.runs_step_in_pieces):
-                self.decisions.step_metrics.watch(self._in_fit)
+            self._prepare_for_this_module()
             with self.resuming.fit():
                 yield
                 self.decisions.agree("the end of training")
                 self._act_on_signals()
 
-    def _require_same_settings(self) -> None:
-        own = {name: getattr(self._trainer, name, None) for name in _SETTINGS}
-        settings = self.decisions.agree("the start of a fit", own)
-        for name in _SETTINGS:
-            values = {rank: str(theirs[name]) for rank, theirs in enumerate(settings)}
-            require_same(f"The Trainer's {name}", values, "Give every rank the same settings and checkpoint.")
+    def _prepare_for_this_module(self) -> None:
+        trainer, fit = self._trainer, self._in_fit
+        self.micro = micro_batches_for(trainer, self._results, self._options, fit)
+        if self._options.exact and (self._channel.peers or self.runs_step_in_pieces):
+            self.decisions.step_metrics.watch(fit)
+        is_overridden = from_lightning(trainer, "utilities.model_helpers.is_overridden")
+        if is_overridden("on_train_batch_start", trainer.lightning_module):  # this costs a second round in each step
+            self.module_hooks["on_train_batch_start"] = self._on_train_batch_start
+        self._finds_learning_rate = any(is_lightning(each, "_LRCallback") for each in trainer.callbacks)  # type: ignore[attr-defined]
+        self._watch_raw_calls = functools.cache(lambda: fit.enter_context(watching_raw_calls()))
 
     def after_train_start(self) -> None:
         self.decisions.agree("the start of training")
@@ -173,7 +161,6 @@ class Loop:
         """Yield whether the loaders must be started anew, where Lightning would go on with its iterator."""
         self.current = Step.even(self._channel.size)
         self._stand_ins_in_epoch = self._skips_in_epoch = 0
-        self.runner.stand_ins = StandIns(self._trainer)
         self.values.start_epoch()
         self.decisions.agree("the start of an epoch")
         self.decisions.postpone_timed_validation()
@@ -221,6 +208,7 @@ class Loop:
     def _begin(self, step: Step) -> None:
         step.ends_epoch = self.current.ends_epoch
         self.current, self.is_in_step = step, True
+        self.runner = self._automatic if self._trainer.lightning_module.automatic_optimization else self._manual
         self.runner.step = step
         self.resuming.after_fetch()
         self.decisions.logged_weight = step.samples if self._options.exact else None

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler
 
 import lightning_distplug as dp
+from benchmarks.replicas import comparison_cost
 from tests.evaluation.scoring import warnings_given
 from tests.hardware import exhaustive_on
 from tests.ranks import QUIET, RankFailure, run_ranks
@@ -315,3 +316,8 @@ def test_a_buffer_that_learns_from_one_ranks_batch_is_named_once():
     (own,), gathered, kept_apart = run_ranks(2, on_ranks)[0]
     assert "'average'" in own and "gather" in own
     assert gathered == kept_apart == []
+
+
+def test_among_many_ranks_each_receives_only_rank_0s_summary_of_the_weights():
+    few, many = (comparison_cost(ranks)[1] for ranks in (8, 1024))
+    assert (many - few) / (1024 - 8) < 64  # two headers from each further rank

@@ -37,8 +37,6 @@ class StepRunner:
         has_made_collectives: Whether `training_step` has, in any step so far.
     """
 
-    stand_ins: StandIns
-
     def __init__(
         self, trainer: pl.Trainer, groups: Groups, exact: bool, decisions: Decisions, guard: BackwardGuard
     ) -> None:
@@ -48,7 +46,7 @@ class StepRunner:
         self._torchs_calls = lambda: count() - guard.collectives  # a manual step has DDP's in it too
         self._exact, self._decisions, self._guard = exact, decisions, guard
         self._rank = channel.me
-        self.step = Step.even(channel.size)
+        self.step, self.stand_ins = Step.even(channel.size), StandIns(trainer)
         self.keeps_gradients = self.has_made_collectives = False
         self._withholds = False  # whether this rank's rows stay out of gathers and of SyncBatchNorm
         self._calls = StepCalls(None, True, False, self._torchs_calls, self._before_call)
