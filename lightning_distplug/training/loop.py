@@ -299,7 +299,9 @@ class Loop:
         if step.start_hook_round is not None:
             step.ends_epoch = any(step.start_hook_round.notes())
         # The fit's first step shows whether hooks log values. If they do not, later steps need no second round.
-        if self._steps_in_fit and not self.decisions.verdict.hooks_log_late and own_fetcher is None:
+        # The learning rate finder sets `should_stop` in this hook, and one more step could change its suggestion.
+        needs_round = self.decisions.verdict.hooks_log_late or own_fetcher is not None or self._finds_learning_rate
+        if self._steps_in_fit and not needs_round:
             self.decisions.defer_logged_values()
             return
         are_done = self.decisions.agree_after_hooks(own_fetcher is not None and own_fetcher.done)

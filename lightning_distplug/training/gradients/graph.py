@@ -1,6 +1,7 @@
 """What a loss's graph reaches, and backward passes that teach nothing but make every collective of a real one."""
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.optim import Optimizer
 
+_NODE = operator.itemgetter(0)  # of an edge
 _ARITHMETIC = tuple(f"{name}Backward" for name in ("Add", "Sub", "Neg", "Mul", "Div", "Sum", "Mean", "ToCopy"))
 
 
@@ -113,11 +115,10 @@ def drop_nans_of_empty_mean(loss: Tensor, is_empty: Tensor) -> None:
             node.register_hook(cleaned)
 
 
-def _nodes(loss: Tensor, is_wanted: Callable[[Any], bool] = lambda node: True) -> Iterator[Any]:
+def _nodes(loss: Tensor, is_wanted: Callable[[Any], bool] | None = None) -> Iterator[Any]:
     seen, waiting = set(), [loss.grad_fn]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen and is_wanted(node):
+        if (node := waiting.pop()) is not None and node not in seen and (is_wanted is None or is_wanted(node)):
             seen.add(node)
             yield node
-            for each, _ in node.next_functions:
-                waiting.append(each)
+            waiting += map(_NODE, node.next_functions)
