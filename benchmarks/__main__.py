@@ -22,6 +22,7 @@ SECTIONS = {
     "evaluation": "Exact evaluation",
     "training": "Training",
     "micro_batches": "Micro-batches and lengths",
+    "restarts": "Restarts",
     "sharded": "Sharded models",
     "writing": "Writing outputs",
     "stalls": "The stall report",
