@@ -6,12 +6,13 @@ from typing import NamedTuple
 import lightning.pytorch as pl
 import pytest
 import torch
+from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
 import lightning_distplug as dp
 from tests.commands import run_command
 from tests.ranks import QUIET, run_ranks
-from tests.training.support import ROWS, Model, Stream, weights
+from tests.training.support import ROWS, Model, Stream, loss_of, weights
 
 
 def make_trainer(strategy, ranks, lightning=pl, **options):
@@ -100,6 +101,7 @@ def test_predict_returns_the_list_under_the_notebook_launcher(namespace):
 
 SPAWNING = """
 import lightning.pytorch as pl
+from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 import lightning_distplug
 
@@ -117,3 +119,36 @@ if __name__ == "__main__":
 def test_predict_returns_the_list_under_the_spawn_launcher(tmp_path):
     (tmp_path / "predict.py").write_text(SPAWNING)
     assert "returned [[0, 1], [4, 9], [16]]" in run_command([sys.executable, "predict.py"], tmp_path)
+
+
+class Tunable(Model):
+    lr = 1e-3
+
+    def training_step(self, batch):
+        return loss_of(self.net, batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.lr)
+
+
+def tuned_run(strategy, ranks):
+    """A last batch of one sample leaves the other ranks without any."""
+    model, loader = Tunable(), DataLoader(ROWS[:13], 4)
+    trainer = make_trainer(strategy, ranks, max_epochs=-1, max_steps=6)
+    search = Tuner(trainer).lr_find(model, loader, min_lr=1e-3, max_lr=30, num_training=30)
+    trainer.fit(model, loader)
+    return model.lr, search.results, weights(model)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_lr_find_gives_one_devices_rate_on_every_rank(ranks):
+    def check():
+        micro_batches = dp.DistPlugStrategy(exact_train=True, micro_batch_size=1)
+        return tuned_run("distplug_exact", ranks), tuned_run(micro_batches, ranks)
+
+    (expected,) = run_ranks(1, tuned_run, "auto", 1, backend=None)
+    assert expected[0] != Tunable.lr and 12 < len(expected[1]["loss"]) < 30  # it ends early, when the loss diverges
+    for results in run_ranks(ranks, check):
+        for found in results:
+            assert found[0] == expected[0]
+            torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
