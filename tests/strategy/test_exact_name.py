@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 import lightning_distplug as dp
 from tests.commands import run_command
+from tests.marks import exhaustive
 from tests.ranks import QUIET, run_ranks
 from tests.training.support import ROWS, Model, Stream, loss_of, weights
 
@@ -140,7 +141,7 @@ def tuned_run(strategy, ranks):
     return model.lr, search.results, weights(model)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [exhaustive(2), 3])
 def test_lr_find_gives_one_devices_rate_on_every_rank(ranks):
     def check():
         micro_batches = dp.DistPlugStrategy(exact_train=True, micro_batch_size=1)
