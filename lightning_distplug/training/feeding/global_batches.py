@@ -1,4 +1,8 @@
-"""Exact training: rank 0 draws the global batches, a little ahead of the loaders, and each rank gets its pieces."""
+"""Exact training on loaders that have indices.
+
+Rank 0 draws the indices of the global batches, some steps ahead of the loaders. It cuts each batch into pieces
+(`data/cuts.py`), and *deals* them: it sends every rank the indices of that rank's pieces. A rank loads only those.
+"""
 
 import itertools
 import math
@@ -33,13 +37,14 @@ from lightning_distplug.training.options import TrainingOptions
 
 _CALL = "exact_train"
 _STEPS_AT_ONCE = 32
+_STEPS_AT_ONCE_IN_BALANCE = 4  # a step that is dealt cannot follow a change in a rank's speed any more
 
 
 class _RankPart(NamedTuple):
     """One rank's part in one step."""
 
     cut: Cut
-    keys: Sequence[Sequence[Any] | None]  # for each loader, those of each batch that it is to load
+    keys: Sequence[Sequence[Any] | None]  # by loader, and then by piece: the dataset's keys to load
     checksum: int  # of the epoch's global batches, up to this one
 
 
@@ -49,7 +54,9 @@ class Order:
     def __init__(self) -> None:
         self.seed: int | None = None  # rank 0's
         self.sampler_seeds: list[int | None] = []  # of generators that the samplers were given
-        self.epoch = self.epoch_offset = self.steps = self.checksum = 0
+        self.epoch = self.steps = 0  # the running epoch, and the steps that it has had
+        self.epoch_offset = 0  # how far Lightning's count of epochs is ahead of `epoch`
+        self.checksum = 0  # of the global batches of those steps
 
     def seed_of_step(self, batch_idx: int) -> int:
         return derive_seed(self.seed, self.epoch, batch_idx)
@@ -64,7 +71,7 @@ class _Queue(deque[Any]):
 
 
 class DealtPass(BasePass):
-    """Loads what one loader is dealt."""
+    """Loads the pieces that this rank is dealt, with a copy of one training loader."""
 
     def __init__(self, view: Any, source: GlobalBatches, is_seeded: bool) -> None:
         self._source, self._keys, self._steps = source, _Queue(), deque[tuple[_RankPart, int]]()
@@ -104,7 +111,8 @@ class DealtPass(BasePass):
 
 
 class GlobalBatchFeed:
-    """
+    """Deals the global batches of a fit's loaders.
+
     Attributes:
         restored: Whether `order` comes from a checkpoint, and has not been used yet.
         obstacle: Why the loaders' batches cannot be dealt by their indices.
@@ -120,7 +128,10 @@ class GlobalBatchFeed:
         self._passes: list[DealtPass] = []
         self._lengths: Any = None
         self._combination = ""
-        self._lookahead = self._unfetched = 0
+        self._lookahead = 0  # the steps that must be dealt in advance, since loader workers draw their keys early
+        self._unfetched = 0  # the steps that are dealt, and not yet fetched
+        self._seconds: list[float] | None = None
+        self._has_dealt = False
         self._upcoming: Iterator[list[_RankPart]] | None = None
 
     @property
@@ -172,12 +183,18 @@ class GlobalBatchFeed:
         return self._passes
 
     def cutter(self, batch_size: int | None) -> Cutter:
-        """BatchNorm needs two samples. A short batch is spared parts of one anyway, as a full one's fit in memory."""
+        """Return what cuts the batches of a loader with this `batch_size`."""
+        # BatchNorm fails on a part of one sample. Without BatchNorm we still avoid such parts in a short last batch,
+        # if a full batch's parts have two samples, which proves that two fit into memory.
         ranks, layers = self._data.size, batch_norms(self._trainer.lightning_module).values()
         needs_two = any(not isinstance(each, torch.nn.SyncBatchNorm) and each.training for each in layers)
         least = 2 if needs_two or (batch_size or 0) >= 2 * ranks else 1
         options = self._options
         return Cutter(ranks, options.micro_batch_size, bool(options.micro_batch_modules), least, options.is_sharded)
+
+    def balance(self, seconds: list[float]) -> None:
+        """Deal the coming steps by the `seconds` that each rank needs for a unit of work."""
+        self._seconds = seconds
 
     def start_epoch(self) -> None:
         """Deal from the step that Lightning's counters name."""
@@ -223,8 +240,11 @@ class GlobalBatchFeed:
         self.order.steps, self.order.checksum = self.order.steps + 1, checksum
 
     def _deal(self) -> None:
+        """Send every rank its keys for the next steps. All ranks call this."""
         assert self._upcoming is not None
         channel, count = self._data, self._lookahead + _STEPS_AT_ONCE
+        if self._options.balance:
+            count = self._lookahead - self._unfetched + _STEPS_AT_ONCE_IN_BALANCE
         with preparing(channel, _CALL):
             steps = list(itertools.islice(self._upcoming, count)) if channel.me == 0 else []
             messages = [pickled([step[rank] for step in steps], "an index") for rank in range(channel.size)]
@@ -255,7 +275,21 @@ class GlobalBatchFeed:
                     "only on `set_epoch` and the global random state."
                 )
             if batch_idx >= start:
+                if self._options.balance:
+                    cutter = cutter._replace(seconds=self._seconds)
+                    self._warn_if_nothing_to_balance(cutter, step)
                 yield parts_of(step, cutter, self._lengths, self.order.seed_of_step(batch_idx), checksum)
+
+    def _warn_if_nothing_to_balance(self, cutter: Cutter, step: Sequence[Any]) -> None:
+        """This is no error, since a job's rank count may grow when it restarts."""
+        if self._has_dealt or not self._data.peers:
+            return
+        self._has_dealt = True
+        if (pieces := cutter.count_pieces([len(batch) for batch in step if batch is not None])) <= cutter.ranks:
+            rank_zero_warn(
+                f"balance=True has nothing to move: a step has {pieces} micro-batches for {cutter.ranks} ranks, and no "
+                "rank gives up its only one. Choose a smaller `micro_batch_size`, or a larger batch."
+            )
 
     @contextmanager
     def own_random_draws(self) -> Iterator[None]:
