@@ -12,6 +12,7 @@ from lightning.fabric.utilities.data import sized_len
 
 from lightning_distplug.compat.loops import LOADERS, LOOPS
 from lightning_distplug.compat.namespaces import extended, from_lightning, is_lightning, namespaces_of
+from lightning_distplug.compat.short_epochs import ending_short_epochs
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops import _FitLoop
@@ -49,7 +50,7 @@ class _FitLoopOverPasses(_FitLoop):
 
     @max_batches.setter
     def max_batches(self, own: int | float) -> None:
-        # `setup_data` goes on to work out the validation points from it.
+        # An epoch is as long as the longest rank's. `setup_data` goes on to work out the validation points from this.
         vars(self)["max_batches"] = (
             max(self.loaders.from_all_ranks("the batch count", own)) if self._setting_up else own
         )
@@ -83,7 +84,7 @@ class _FitLoopOverPasses(_FitLoop):
     def on_save_checkpoint(self) -> dict[str, Any]:
         if not self.loaders.shows_other_loaders:
             return super().on_save_checkpoint()
-        with LOADERS.assign(self, "_combined_loader", None):  # asking one for its state would start it
+        with LOADERS.assign(self, "_combined_loader", None):  # asking a loader for its state would start it
             return super().on_save_checkpoint()
 
     def _all_sized(self, stock: Callable[..., bool]) -> Callable[..., bool]:
@@ -131,5 +132,6 @@ def observing_loaders(
         LOOPS.set(loop, "__class__", extended(type(loop), _FitLoopOverPasses)),
         LOOPS.set(loop, "loaders", loaders),
         LOOPS.set(loop, "around_setup", around_setup),
+        ending_short_epochs(trainer),
     ):
         yield

@@ -42,7 +42,10 @@ class GlobalBatches:
         self.generator = next((each for each in found if isinstance(each, torch.Generator)), None)
 
     def of_epoch(self, epoch: int, seed: int, again: bool = False) -> Iterator[Sequence[Any]]:
-        """Yield an epoch's batches, with `again` over and over. No random state outside is used or changed."""
+        """Yield the keys of an epoch's batches. With `again`, start over at the end, as `max_size_cycle` needs.
+
+        The sampler draws from a random state of its own, so neither it nor the steps change each other's draws.
+        """
         set_sampler_epoch(self._loader, epoch)
         if is_plain_distributed(sampler := getattr(self.source, "sampler", None)):
             sampler.set_epoch(epoch)  # type: ignore[union-attr]
@@ -60,7 +63,7 @@ class GlobalBatches:
                 return
 
 
-_DRAWN_AT_ONCE = 16  # batches for each change of the random state
+_DRAWN_AT_ONCE = 16  # batches; swapping the random states for each single one would be slow
 
 
 class OwnParts:

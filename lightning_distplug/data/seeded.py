@@ -10,13 +10,15 @@ _RANDOM = RandomState()
 
 
 class SeededKeys(NamedTuple):
+    """The samples of one micro-batch. A sample's random state follows from `seed` and its position."""
+
     keys: Sequence[Any]
-    positions: Sequence[int]  # in the global batch
-    seed: int  # of that batch
+    positions: Sequence[int]  # of the samples in the global batch
+    seed: int  # of the global batch
 
 
 class SeededDataset:
-    """Takes `SeededKeys` in the place of a batch's keys."""
+    """Wraps the user's dataset, and takes `SeededKeys` in the place of a micro-batch's keys."""
 
     def __init__(self, dataset: Any) -> None:
         vars(self)["_dataset"] = dataset
@@ -26,7 +28,7 @@ class SeededDataset:
         for key, position in zip(batch.keys, batch.positions, strict=True):
             _RANDOM.seed(derive_seed(batch.seed, "sample", position))
             loaded = load_many([key]) if load_many else [self._dataset[key]]
-            if load_many and not (isinstance(loaded, list) and len(loaded) == 1):  # the dataset makes the batch
+            if load_many and not (isinstance(loaded, list) and len(loaded) == 1):  # the dataset collates by itself
                 _seed_for_batch(batch)
                 return load_many(batch.keys)
             samples += loaded

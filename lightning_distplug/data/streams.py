@@ -1,13 +1,32 @@
-"""Share out a stream that does not shard itself."""
+"""Share out a stream that does not shard itself. Training builds on this in `training/feeding/split_streams.py`."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 from lightning_distplug.collectives.agreement import preparing, share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.payload.tree import open_container
 from lightning_distplug.data.digests import digest
+
+_CALL = "a stream"
+
+
+def own_turns(batches: Iterable[Any], rank: int, ranks: int, inspect: Callable[[Any], None]) -> Iterator[Any]:
+    """Yield the batches that fall to `rank` when the ranks take turns. `inspect` first sees every rank's batch.
+
+    >>> list(own_turns("abcde", 1, 2, lambda batch: None))
+    ['b', 'd']
+    """
+    for number, batch in enumerate(batches):
+        inspect(batch)
+        if number % ranks == rank:
+            yield batch
+
+
+def is_same_on_all_ranks(channel: Channel, start: Hashable) -> bool:
+    """Compare a summary of how a stream starts. All ranks call this."""
+    return len(set(share(channel, _CALL, start))) == 1
 
 
 class StreamShard:
@@ -26,12 +45,12 @@ class StreamShard:
 
     def open(self, channel: Channel) -> bool:
         """Start a pass, and return whether it starts alike on all ranks. If not, the stream is left as it is."""
-        with preparing(channel, "a stream"):
+        with preparing(channel, _CALL):
             batches = iter(self.loader)
             first = list(itertools.islice(batches, 1))
             start = len(first), digest(first)
         self._opened = itertools.chain(first, batches)
-        self.is_sharded = len(set(share(channel, "a stream", start))) == 1
+        self.is_sharded = is_same_on_all_ranks(channel, start)
         return self.is_sharded
 
     def __iter__(self) -> Iterator[Any]:
@@ -39,13 +58,15 @@ class StreamShard:
         return self._own_batches(batches) if self.is_sharded else batches
 
     def _own_batches(self, batches: Iterator[Any]) -> Iterator[Any]:
-        start = 0
-        for number, batch in enumerate(batches):
-            stop = start + (sample_count(batch) or 1)
-            if number % self._ranks == self._rank:
-                self.spans.append(range(start, stop))
-                yield batch
-            start = stop
+        span = range(0)
+
+        def count(batch: Any) -> None:
+            nonlocal span
+            span = range(span.stop, span.stop + (sample_count(batch) or 1))
+
+        for batch in own_turns(batches, self._rank, self._ranks, count):
+            self.spans.append(span)
+            yield batch
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "loader":
@@ -66,7 +87,11 @@ def sample_count(batch: Any) -> int | None:
 
 
 def samples_in(batch: Any, loader: Any = None) -> int:
-    """Return a batch's weight. A first dimension above the loader's `batch_size` counts tokens or points."""
+    """Return the size of a batch whose indices we do not know, by the rule with which Lightning weighs a logged mean.
+
+    That is the length of the batch's first tensor. A batch cannot have more samples than the loader's `batch_size`, so
+    a longer tensor must hold tokens or points.
+    """
     try:
         count = int(sample_count(batch) or 1)
     except Exception:  # a batch may be any object, and answer a question for `shape` in any way

@@ -138,7 +138,11 @@ for _hook in ("train_start", "train_batch_end", "validation_start", "validation_
 def fit(model, strategy, options, seed=0, folder=None, resume=None, callbacks=(), make=make_trainer):
     pl.seed_everything(seed, verbose=False)
     saver = SavesEverywhere(folder)
-    trainer = make(dp.DistPlugStrategy(**strategy), callbacks=[*callbacks, saver], **{"max_epochs": 2, **options})
+    trainer = make(
+        dp.DistPlugStrategy(**{"shard_streams": True, **strategy}),
+        callbacks=[*callbacks, saver],
+        **{"max_epochs": 2, **options},
+    )
     validation = DataLoader(ROWS[:4], 2, **getattr(model, "validation_options", {}))
     trainer.fit(model, val_dataloaders=validation, ckpt_path=resume)
     return (model.state_dict(), trainer.global_step, trainer.optimizers[0].param_groups[0]["lr"]), saver.saved, trainer

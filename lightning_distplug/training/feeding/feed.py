@@ -1,20 +1,22 @@
 """Fetch this rank's batch for a step, and learn which ranks have one.
 
-Mostly the last step's round has said that all do, and nobody asks. Otherwise the ranks wait for each other here, and a
-rank without a batch borrows one to stand in on.
+Mostly the last step's round has said that every rank has a next batch, and nobody waits. Otherwise the ranks ask each
+other here, and a rank without a batch borrows one to stand in on.
 """
 
+import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
 
 from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.payload.tensor_bytes import Bytes
 from lightning_distplug.compat.training_loops import has_read_ahead
 from lightning_distplug.data.cuts import Pieces
 from lightning_distplug.data.random_state import RandomState
 from lightning_distplug.data.streams import samples_in
-from lightning_distplug.lockstep.lending import lend, spare
+from lightning_distplug.lockstep.lending import lend_pickled, spare
 from lightning_distplug.lockstep.rounds import Round
 from lightning_distplug.training.feeding.loaders import Loaders
 from lightning_distplug.training.step import LAST_BATCH, MORE_BATCHES, NO_BATCH, SOME_BATCH, Shares, Step
@@ -43,12 +45,13 @@ class _Offer(NamedTuple):
     has_batch: bool
     samples: int  # 0 if its batch is a stand-in's already
     is_last: bool
+    borrows: bool = False  # whether it needs another rank's batch
 
 
 class _Fetched(NamedTuple):
     offer: _Offer
     batch: Any
-    pieces: Pieces | None  # if the batch is the first of them
+    pieces: Pieces | None  # of a global batch; `batch` is then the first piece
     planned: Shares | None  # if every rank knows what the others have
 
 
@@ -58,15 +61,22 @@ class Feed:
         self._random = RandomState(trainer.strategy.root_device)
         self._yields_none = False  # then this rank can promise no batch
         self._spare: Any = None  # a batch to stand in on, if this rank lacks one after all
-        self._unread: Round | None = None
+        self._borrowed: Bytes | None = None  # kept as a pickle, since a step may change its batch in place
+        self._has_seen_collectives = False  # in any rank's `training_step`
+        self._unread: Round | None = None  # which ranks have a stream's last batch
 
     def next_step(self, fetcher: Any, previous: Step) -> tuple[Step, Any]:
         """Return the step's record, and this rank's batch. Raise `StopIteration` if all ranks are out of data."""
         offer, batch, pieces, planned = self._fetch(fetcher)
+        self._loaders.streams.judge_first_batches()
         got_none = offer.fetched and not offer.has_batch
         self._yields_none |= got_none
         random = self._random.get() if got_none else None
         forecasts = previous.forecasts
+        if forecasts is None and previous.outcomes is not None:
+            self._has_seen_collectives |= any(each.needs_graphs for each in previous.outcomes)
+        if self._borrowed is not None and (offer.has_batch or not self._may_repeat_borrowed(previous)):
+            self._borrowed = None
         if forecasts is None or NO_BATCH in forecasts:
             shares, batch = self._ask(offer, batch)
         else:
@@ -76,6 +86,7 @@ class Feed:
         return Step(shares, offer.samples, forecast, forecasts is None, pieces, random), batch
 
     def end_step(self) -> None:
+        self._loaders.streams.judge_first_batches()  # only now has a step that takes `dataloader_iter` fetched
         if self._unread is not None:
             unread, self._unread = self._unread, None
             unread.notes()
@@ -101,17 +112,33 @@ class Feed:
             samples = samples_in(batch, self._trainer.train_dataloader)
         return _Fetched(_Offer(fetched, batch is not None, samples, is_last), batch, pieces, planned)
 
+    def _may_repeat_borrowed(self, previous: Step) -> bool:
+        """Return whether the batch that this rank last borrowed serves again, since nothing depends on its content.
+
+        Collectives need the shapes of this very step. And buffers that count, such as rank 0's BatchNorm statistics,
+        would drift towards a batch that is repeated.
+        """
+        if previous.outcomes is None or self._has_seen_collectives or self._loaders.options.is_sharded:
+            return False
+        own_buffers_count = self._channel.me == 0 or not getattr(self._trainer.strategy.model, "broadcast_buffers", 0)
+        return not own_buffers_count or next(self._trainer.lightning_module.buffers(), None) is None
+
     def _ask(self, offer: _Offer, batch: Any) -> tuple[Shares, Any]:
+        """Wait for every rank's offer. Return the step's shares, and this rank's own or borrowed batch."""
+        offer = offer._replace(borrows=not offer.has_batch and self._borrowed is None)
         offers = Round(self._channel, _START, tuple(offer))
         shares = _shares(offers)
         if not shares.real_ranks:
             return shares, None
-        if borrowers := [rank for rank, each in enumerate(offers.notes()) if not _Offer(*each).has_batch]:
-            batch = lend(self._channel, batch, shares.real_ranks, borrowers)
+        if borrowers := [rank for rank, each in enumerate(offers.notes()) if _Offer(*each).borrows]:
+            self._borrowed = lend_pickled(self._channel, batch, shares.real_ranks, borrowers) or self._borrowed
+        if self._borrowed is not None:
+            batch = pickle.loads(self._borrowed)
         self._spare = spare(batch)
         return shares, batch
 
     def _foreseen(self, offer: _Offer, planned: Shares | None, forecasts: Sequence[int]) -> Shares:
+        """Return the step's shares, when the last round has promised a batch on every rank."""
         if planned is not None:
             if not offer.fetched:
                 raise StopIteration
@@ -126,6 +153,7 @@ class Feed:
         return shares
 
     def _forecast(self, fetcher: Any, is_last: bool) -> int | None:
+        """Return what this rank can promise of its next batch, or `None` if the ranks must ask each other then."""
         if self._yields_none or (self._loaders.exact is not None and not self._loaders.is_cut):
             return None
         if is_last:
@@ -134,7 +162,7 @@ class Feed:
 
 
 def _shares(offers: Round) -> Shares:
-    fetched, _, samples, lasts = zip(*offers.notes(), strict=True)
+    fetched, _, samples, lasts, _ = zip(*offers.notes(), strict=True)
     if not any(fetched):
         raise StopIteration
     return Shares(samples, all(lasts))

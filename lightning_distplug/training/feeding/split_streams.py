@@ -1,10 +1,14 @@
-"""Split a training stream that every rank reads whole, and keep checking that it is the same on all."""
+"""Split a training stream that every rank reads whole, and keep checking that it is the same on all ranks.
+
+There are two ways to split one. The ranks can take turns, so that each trains on one of every n batches. Under
+`exact_train`, a DataLoader's batch is the global batch, and each rank collates its own pieces of every batch.
+"""
 
 import itertools
 import math
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,16 +19,27 @@ from lightning_distplug.compat.loaders import pinned
 from lightning_distplug.data.cuts import Cutter, Pieces
 from lightning_distplug.data.fingerprint import fingerprint_of
 from lightning_distplug.data.random_state import PrivateState, RandomState
+from lightning_distplug.data.streams import own_turns
 from lightning_distplug.training.feeding.passes import BasePass, LoaderPass
 
-Reading = tuple[int, int]  # how often a rank has asked a stream for a step's batches, and a checksum of what it got
+Reading = tuple[int, int]  # the steps for which a rank has read a stream, and a checksum of all that it has read
+
+
+class _Turn(NamedTuple):
+    """What a rank keeps of the batches that a stream yields for one step."""
+
+    batch: Any
+    marks: list[Hashable]  # of all those batches
 
 
 class SplitPass(BasePass):
-    """Of every `ranks` batches, one. The stream draws from a random state of its own, which the steps cannot part.
+    """Yields one of every `ranks` batches of `whole`.
+
+    The stream draws from a random state of its own. The ranks' global states part as soon as their steps draw
+    different amounts, and a shuffle buffer would then give each rank another order.
 
     Attributes:
-        has_repeated: Whether the last batches did not reach this rank, so that it got another's.
+        has_repeated: Whether the stream ended before this rank's turn, so that it has yielded another rank's batch.
     """
 
     def __init__(self, whole: LoaderPass, private: PrivateState, rank: int, ranks: int) -> None:
@@ -43,16 +58,30 @@ class SplitPass(BasePass):
     def _own(self, batches: Iterator[Any]) -> Iterator[Any]:
         while True:
             with self.private.in_use():
-                group = list(itertools.islice(batches, self.ranks))
-            self.reading = self.reading[0] + 1, checksum_of(group, self.reading[1])
-            if not group:
+                turn = self._read_step(batches)
+            steps, checksum = self.reading
+            self.reading = steps + 1, _checksum_of(turn.marks, checksum)
+            if not turn.marks:
                 return
-            self.has_repeated = self._rank >= len(group)
-            yield group[self._rank % len(group)]
+            self.has_repeated = self._rank >= len(turn.marks)
+            yield turn.batch
+
+    def _read_step(self, batches: Iterator[Any]) -> _Turn:
+        """Read all ranks' batches for one step, so that every rank is at the same place in the stream."""
+        marks: list[Hashable] = []
+        first = None  # is repeated if the stream ends before this rank's turn
+
+        def inspect(batch: Any) -> None:
+            nonlocal first
+            first = first if marks else batch
+            marks.append(mark_of(batch))
+
+        own = list(own_turns(itertools.islice(batches, self.ranks), self._rank, self.ranks, inspect))
+        return _Turn(own[0] if own else first, marks)
 
 
 class CuttingCollate:
-    """Collates only this rank's pieces of a stream's batch."""
+    """Takes the place of a stream's `collate_fn`, and collates only this rank's pieces of each batch."""
 
     def __init__(self, collate: Callable[[list[Any]], Any], cutter: Cutter, rank: int, seed: int) -> None:
         self._collate, self._cutter, self._rank, self._seed = collate, cutter, rank, seed
@@ -63,7 +92,7 @@ class CuttingCollate:
     def __call__(self, samples: list[Any]) -> Any:
         if self._is_off:
             return self._collate(samples)
-        self._samples, checksum, batches = samples, checksum_of(samples), []
+        self._samples, checksum, batches = samples, _checksum_of(list(map(mark_of, samples))), []
         cut, (runs,) = self._cutter([len(samples)])[self._rank]
         with (random := RandomState()).kept():
             for run in runs:
@@ -71,7 +100,7 @@ class CuttingCollate:
                 batches.append(self._collate([samples[position] for position in run]))
         return _PinnedPieces(cut, batches, checksum)
 
-    def turn_off(self) -> Any:
+    def turn_off(self) -> list[Any]:
         """Leave the batches whole from now on. Return the last one whole, if this process has collated one."""
         self._is_off = True
         return [self._collate(self._samples)] if self._samples else []
@@ -82,17 +111,22 @@ class _PinnedPieces(Pieces):
         return Pieces(self.cut, [pinned(each) for each in self.batches], self.checksum)
 
 
-def checksum_of(batches: Sequence[Any], before: int = 0) -> int:
-    marks = [each.checksum if isinstance(each, Pieces) else fingerprint_of([each]) for each in batches]
+def mark_of(batch: Any) -> Hashable:
+    """Return a few numbers that are equal on ranks that have read the same batch, or `None` if it is unreadable."""
+    return batch.checksum if isinstance(batch, Pieces) else fingerprint_of([batch])
+
+
+def _checksum_of(marks: list[Hashable], before: int = 0) -> int:
     return zlib.crc32(repr(marks).encode(), before)
 
 
 def require_same_streams(by_rank: Sequence[Sequence[Reading]]) -> None:
+    """Raise if ranks that have read a split stream for equally many steps have got different data from it."""
     for readings in zip(*by_rank, strict=True):
-        checksums = dict(reversed(readings))
-        if ranks := [rank for rank, (asked, checksum) in enumerate(readings) if checksum != checksums[asked]]:
+        first_checksums = dict(reversed(readings))  # by the count of steps
+        if ranks := [rank for rank, (steps, checksum) in enumerate(readings) if checksum != first_checksums[steps]]:
             raise CollectiveError(
-                "The training stream started alike on all ranks, so each has kept only its share of it. But now "
+                "The training stream is split, so each rank keeps only its share of it. But now "
                 f"{name_ranks(ranks)} got other data from it. If it shards itself, or is meant to differ, set "
                 "`DistPlugStrategy(shard_streams=False)`. If not, give it the same seed on every rank."
             )
