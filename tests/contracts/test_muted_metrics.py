@@ -78,7 +78,11 @@ def test_an_update_that_was_looked_up_in_a_stand_in_counts_afterwards():
 
 
 @pytest.mark.parametrize("method", ["update", "__call__"])
-def test_a_step_that_was_compiled_before_is_muted(method):
+def test_a_step_that_was_compiled_before_is_muted(method, monkeypatch):
+    # This kind of guard happens to look `update` up again. Older versions of torch do not have it.
+    if hasattr(torch._dynamo.config, "use_lamba_guard_for_object_aliasing"):
+        monkeypatch.setattr(torch._dynamo.config, "use_lamba_guard_for_object_aliasing", False)
+
     class Step(torch.nn.Module):
         def __init__(self):
             super().__init__()
