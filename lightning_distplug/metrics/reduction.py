@@ -17,10 +17,10 @@ class _Logged(Protocol):
     def reduction(self) -> str: ...
 
 
-_Part = TypeVar("_Part", bound=_Logged)
+_LoggedPart = TypeVar("_LoggedPart", bound=_Logged)
 
 
-def by_key(logged: Mapping[int, Mapping[str, _Part]], own_rank: int) -> dict[str, dict[int, _Part]]:
+def by_key(logged: Mapping[int, Mapping[str, _LoggedPart]], own_rank: int) -> dict[str, dict[int, _LoggedPart]]:
     """Return, for each key, the parts that count for this rank, in an order that all ranks share."""
     keys = {}
     for key in sorted(set().union(*logged.values())):

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.payload.tensor_bytes import as_bytes, row_bytes, upload
+from lightning_distplug.collectives.payload.words import word_dtype
 from lightning_distplug.collectives.shuffle.route import Route, Rows
 from lightning_distplug.collectives.shuffle.wide_rows import has_wide_rows, row_by_row
 from lightning_distplug.collectives.transport.allocation import allocate
 from lightning_distplug.collectives.transport.device_plane import DevicePlane
-
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 
 
 def move_on_host(channel: Channel, routes: Sequence[Route], tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -90,6 +89,6 @@ def _select(source: Tensor, rows: np.ndarray) -> Tensor:
     selected = allocate((len(rows), *source.shape[1:]), source.dtype, source.device)
     if selected.numel():
         # As integers, because `index_select` lacks some dtypes.
-        words, target = (as_bytes(each).view(_WORDS[each.itemsize]).view(len(each), -1) for each in (source, selected))
+        words, target = (as_bytes(each).view(word_dtype(each.dtype)).view(len(each), -1) for each in (source, selected))
         torch.index_select(words, 0, upload(rows, source.device), out=target)
     return selected

@@ -20,7 +20,7 @@ _GROUP_BYTES, _GROUP_STEPS = 8 << 20, 1024
 _FILE_BYTES, _FILE_SECONDS = 256 << 20, 60
 
 
-class _Part:
+class _OpenFile:
     """A file that is being written."""
 
     def __init__(self, folder: Folder, layout: Layout) -> None:
@@ -70,7 +70,7 @@ class PartWriter:
         self._rows_per_file = rows_per_file
         self._thread = ThreadPoolExecutor(1, "distplug writer")
         self._writing: Future[None] | None = None
-        self._part: _Part | None = None  # the writing thread's
+        self._part: _OpenFile | None = None  # the writing thread's
         self._group: list[pa.Table] = []
         self._group_bytes = self._rows = self._bytes = 0
 
@@ -118,7 +118,7 @@ class PartWriter:
         """Give a whole file the types that later rows have settled, such as that of a list that was always empty."""
 
         def copy() -> None:
-            self._part = _Part(self._folder, layout)
+            self._part = _OpenFile(self._folder, layout)
             with self._folder.reading(name) as (file, footer):
                 for group in range(file.num_row_groups):
                     table = file.read_row_group(group, use_threads=False)
@@ -139,7 +139,7 @@ class PartWriter:
         self._group, self._group_bytes = [], 0
 
         def write() -> None:
-            self._part = self._part or _Part(self._folder, layout)
+            self._part = self._part or _OpenFile(self._folder, layout)
             if group:
                 self._part.write(pa.concat_tables(group))
                 group.clear()
