@@ -14,6 +14,7 @@ import torch
 from lightning_distplug.collectives.agreement import share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.gather.destination import parse_destination
+from lightning_distplug.compat.hook_logs import Logged, logged_in_hook, show
 from lightning_distplug.compat.loaders import is_indexed
 from lightning_distplug.compat.namespaces import require_namespace_of
 from lightning_distplug.compat.results import log_shared_values
@@ -132,14 +133,18 @@ class GatherOutputs(pl.Callback):
         joined = [collected.join(channel, self.dst) for collected in collecting]
         self._outputs = joined if holds else [None] * len(joined)
         if hasattr(pl_module, "on_outputs_gathered") and not trainer.sanity_checking:
-            _log(trainer, self._call_hook(trainer, holds))
+            returned, logged = self._call_hook(trainer, holds)
+            # Lightning refuses to log a name twice, so a score that is both logged and returned keeps its own options.
+            _log(trainer, {name: value for name, value in returned.items() if name not in logged})
+            # A rank that has not run the hook may draw the progress bar, or save a checkpoint by such a score.
+            show(trainer, {name: each for name, each in logged.items() if each.to_bar or name in returned})
 
     on_validation_start = on_test_start = on_predict_start = _start
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _add
     on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _finish
 
-    def _call_hook(self, trainer: pl.Trainer, holds: bool) -> dict[str, float]:
-        """Return the numbers of the first rank that ran the hook, or raise on every rank if it failed on any."""
+    def _call_hook(self, trainer: pl.Trainer, holds: bool) -> tuple[dict[str, float], dict[str, Logged]]:
+        """Return what the hook has returned and logged on the first rank that ran it. If it fails, all ranks raise."""
         hook: Any = trainer.lightning_module.on_outputs_gathered
         error, returned = None, []
         try:
@@ -149,19 +154,20 @@ class GatherOutputs(pl.Callback):
             error = caught
         reason = None if error is None else "".join(traceback.format_exception_only(error)).strip()
         # The hook may have made calls of its own, so the ranks meet anew.
-        reports = share(Channel.open(group_of(trainer)), "GatherOutputs", (reason, returned))
+        reports = share(Channel.open(group_of(trainer)), "GatherOutputs", (reason, returned, logged_in_hook(trainer)))
         if error is not None:
             raise error
-        for rank, (reason, _) in enumerate(reports):
+        for rank, (reason, *_) in enumerate(reports):
             if reason is not None:
                 raise RuntimeError(f"`on_outputs_gathered` failed on rank {rank}: {reason}")
-        by_loader = reports[self._rank or 0][1]
+        _, by_loader, logged = reports[self._rank or 0]
         uses = Counter(name for values in by_loader for name in values)
-        return {
+        named = {
             name if uses[name] == 1 else f"{name}/dataloader_idx_{index}": value
             for index, values in enumerate(by_loader)
             for name, value in values.items()
         }
+        return named, logged
 
 
 def _recorded(loader: Any) -> Any:

@@ -223,6 +223,23 @@ def test_a_failing_hook_raises_on_every_rank(strategy):
     run_ranks(2, check)
 
 
+@STRATEGIES
+def test_a_score_that_the_hook_logs_for_the_progress_bar_is_shown_on_every_rank(strategy):
+    class Shows(Hooked):
+        def on_outputs_gathered(self, outputs, stage, dataloader_idx):
+            self.log_dict({"shown": outputs.sum() + self.current_epoch, "rows": float(len(outputs))}, prog_bar=True)
+            return {"rows": len(outputs), "not shown": 1}
+
+    def fit():
+        for dst in ("cpu", "rank:1/cpu"):
+            trainer = make_trainer(strategy, callbacks=[dp.GatherOutputs(dst=dst)], max_epochs=2)
+            trainer.fit(Shows(), loader(4), loader(5))
+            assert trainer.progress_bar_metrics == {"shown": 11, "rows": 5}
+            assert numbers(trainer.callback_metrics) == {"shown": 11, "rows": 5, "not shown": 1}
+
+    run_ranks(2, fit)
+
+
 def test_the_sanity_check_and_other_stages_leave_nothing():
     model, outputs = Hooked(), dp.GatherOutputs(stages=" Validate ")
     trainer = make_trainer(callbacks=[outputs], max_epochs=1, check_val_every_n_epoch=2)
