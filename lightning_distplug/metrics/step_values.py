@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from lightning_distplug.collectives.channel import Channel
+from lightning_distplug.collectives.payload.tensor_bytes import upload
+from lightning_distplug.collectives.transport.device_plane import DevicePlane
 from lightning_distplug.compat.results import LocalResults, StepKey, StepValue, floats
 from lightning_distplug.metrics.reduction import by_key, reduced
 
@@ -54,9 +56,15 @@ class StepValues:
         for column, (key, parts) in enumerate(keys.items()):
             if not parts:
                 continue
-            rows: Any = [announced[rank][key][1] if table is None else table[rank, column] for rank in parts]
             how = next(iter(parts.values()))
-            value = reduced(rows if table is None else torch.stack(rows), how.reduction)
+            rows: Any
+            if table is None:
+                rows = [announced[rank][key][1] for rank in parts]
+            elif len(parts) == len(table):
+                rows = table[:, column]
+            else:
+                rows = table[:, column].index_select(0, upload(np.array(list(parts), np.int64), self._device))
+            value = reduced(rows, how.reduction)
             value = value.to(torch.float64 if how.double else torch.float32)
             if in_place and key in self._own:
                 self._results.set_step_value(key, value)
@@ -74,8 +82,6 @@ class StepValues:
 
         pairs = [(self._own[key].value, self._weights[key]) if key in self._own else (0, 0) for key in keys]
         row = torch.stack([scalar(number) for pair in pairs for number in pair])
-        rows = [row]
         if channel.peers:
-            rows = [torch.empty_like(row) for _ in range(channel.size)]
-            dist.all_gather(rows, row, group=channel.group)
-        return torch.stack(rows).view(channel.size, -1, 2)
+            row = DevicePlane(channel.group, self._device).all_gather(row, [len(row)] * channel.size)  # type: ignore[arg-type]
+        return row.view(channel.size, -1, 2)
