@@ -40,8 +40,8 @@ def launch_through(strategy: Any, run: Callable[..., Any]) -> None:
     The launcher is the only part of a strategy that acts before Lightning reads `ckpt_path`. Call this after the
     strategy has made its launcher.
     """
-    launcher = strategy._launcher = strategy._launcher or _AlreadyLaunched()
-    launcher.launch = partial(_launch, launcher, run)
+    strategy._launcher = strategy._launcher or _AlreadyLaunched()
+    vars(strategy._launcher)["launch"] = partial(_launch, strategy._launcher, run)
 
 
 def _launch(

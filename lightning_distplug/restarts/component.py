@@ -56,7 +56,11 @@ class Saver(Component):
 
     def start(self, run: ExitStack) -> None:
         self.ranks_ask_alike = len(set(share(self._channel, "ckpt_path", CKPT_PATH.get()))) == 1
-        run.callback(lambda: self._whole_step and self._whole_step.note_failure())
+        run.callback(self._note_failure)  # after an exception, `run` closes before any hook is called
+
+    def _note_failure(self) -> None:
+        if self._whole_step is not None:
+            self._whole_step.note_failure()
 
     def use(self, folder: str, seconds: float) -> None:
         with preparing(self._channel, _CALL):
@@ -143,7 +147,7 @@ class Saver(Component):
                     previous, self._is_alone = self.folder.newest(), True
                     self._save(save)
                     _log.warning("Rank %d has saved %s.", self.trainer.global_rank, self.folder.path_of(save))
-                    if previous is not None:  # it stays, in case that these weights are what caused the failure
+                    if previous is not None:  # it stays, in case these weights are what caused the failure
                         self.folder.remove_older_than(previous)
         except Exception:  # the user must still see the failure that ended the fit
             _log.exception("Preemptible could not save step %d. Earlier checkpoints are kept.", save.step)
@@ -184,7 +188,7 @@ class Saver(Component):
         elif self._saves_shards:
             self._write_shards(proceed, checkpoint, self._path)
         else:
-            self._ask_all(lambda: self.trainer.is_global_zero and self._write(checkpoint, self._path))
+            self._on_rank_zero(self._write, checkpoint, self._path)
 
     def _write(self, checkpoint: dict[str, Any], path: str) -> None:
         plugin: Any = self.trainer.strategy.checkpoint_io
@@ -203,7 +207,7 @@ class Saver(Component):
             {rank: "rank 0's folder" if each else "another folder" for rank, each in enumerate(seen)},
             "Shards need a shared disk. Without one, set `save_distributed_checkpoint=False`.",
         )
-        self._ask_all(lambda: self.trainer.is_global_zero and os.replace(partial, path))
+        self._on_rank_zero(os.replace, partial, path)
 
     @property
     def _saves_shards(self) -> bool:
@@ -214,6 +218,9 @@ class Saver(Component):
         with preparing(self._channel, _CALL):
             result = function()
         return share(self._channel, _CALL, result)
+
+    def _on_rank_zero(self, function: Callable[..., None], *args: Any) -> None:
+        self._ask_all(lambda: function(*args) if self.trainer.is_global_zero else None)
 
 
 def saver_of(trainer: pl.Trainer) -> Saver | None:
