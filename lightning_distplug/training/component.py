@@ -25,6 +25,7 @@ from lightning_distplug.training.gradients.common_loss import reads_its_loss
 from lightning_distplug.training.gradients.step_calls import uneven_all_gather
 from lightning_distplug.training.loop import Loop
 from lightning_distplug.training.options import TrainingOptions
+from lightning_distplug.training.pace.stopwatch import WAITING
 from lightning_distplug.training.resume import checkpoint as checkpoints
 
 Proceed = Callable[..., Any]
@@ -80,6 +81,7 @@ class Training(Component):
     def training_step(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
         trainer, run_step = self.trainer, self._loop.run_training_step
         if not self.groups.is_sharded:
+            self._loop.pace.stopwatch.switch(WAITING)  # DDP first broadcasts the buffers
             return step_through_ddp(trainer.strategy, run_step, *args, **kwargs)
         with trainer.precision_plugin.train_step_context():
             return run_step(trainer.lightning_module.training_step, *args, **kwargs)

@@ -25,7 +25,8 @@ runs on a borrowed one, so that every collective finds it.
                 a round; compare the ranks' weights; merge the epoch's logged values            logged_values.py
                 on_train_epoch_end, and checkpoints; a round; all ranks act on a signal
 
-`Resuming` is told of each of these points, since a checkpoint may be saved at any of them.
+`Resuming` is told of each of these points, since a checkpoint may be saved at any of them. `Pace` times some
+steps, to find a slow rank (`pace/`).
 """
 
 import functools
@@ -65,6 +66,8 @@ from lightning_distplug.training.logged_values import LoggedValues
 from lightning_distplug.training.micro_batches.pieces import MicroBatches, micro_batches_for
 from lightning_distplug.training.micro_batches.refusals import warn_about_layers
 from lightning_distplug.training.options import TrainingOptions
+from lightning_distplug.training.pace.pace import Pace
+from lightning_distplug.training.pace.stopwatch import COMPUTING
 from lightning_distplug.training.resume.exact import ExactResuming
 from lightning_distplug.training.resume.resuming import Resuming
 from lightning_distplug.training.settings import require_same_settings
@@ -98,8 +101,10 @@ class Loop:
         self._peers = Peers(groups.peers, trainer.strategy.root_device)
         self._random = RandomState(trainer.strategy.root_device)
         self.loaders = Loaders(trainer, channel, data, options)
-        self._feed = Feed(trainer, channel, self.loaders)
-        self.decisions = Decisions(trainer, groups, signals, results, riders=[self.loaders])
+        balance = self.loaders.exact.balance if self.loaders.exact is not None and options.balance else None
+        self.pace = Pace(trainer.strategy.root_device, channel, balance)
+        self._feed = Feed(trainer, channel, self.loaders, self.pace.stopwatch)
+        self.decisions = Decisions(trainer, groups, signals, results, riders=[self.pace, self.loaders])
         self.values = LoggedValues(trainer, groups, results)
         arguments = trainer, groups, options.exact, self.decisions, self._guard
         self._automatic = (ShardedAutomaticRunner if groups.is_sharded else AutomaticRunner)(*arguments)
@@ -187,6 +192,7 @@ class Loop:
         self._own_fetcher = fetcher if step_fetches_for_itself(fetcher) else None
         self._peers.align_random_state()
         self.resuming.before_step(reads_ahead=self._own_fetcher is None and fetcher.length is None)
+        self.pace.start_step()
         try:
             with self._in_step:
                 if self._own_fetcher is None:
@@ -194,6 +200,7 @@ class Loop:
                 else:
                     self._begin(Step.even(self._channel.size))
                     yield fetcher
+            self.pace.end_step(self.current)
         finally:
             self.is_in_step = False
 
@@ -251,6 +258,7 @@ class Loop:
 
     def run_training_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run the module's `training_step`, inside DDP's forward pass. The runner then weighs the backward pass."""
+        self.pace.stopwatch.switch(COMPUTING)
         runner = self.runner
         if self.micro is not None:
             training_step = functools.partial(self.micro.around, runner, training_step)
@@ -271,7 +279,10 @@ class Loop:
                 with getattr(self._trainer.strategy.model, "no_sync", nullcontext)():
                     result = backward(weighted)
             else:
-                result = self._guard.run(lambda: backward(weighted), loss, runner.collective_count > 0)
+                guarded = functools.partial(
+                    self._guard.run, lambda: backward(weighted), loss, runner.collective_count > 0
+                )
+                result = self.pace.backward(weighted, guarded)
         if step.piece.is_last and runner is self._automatic:
             runner.after_backward()
             if self.micro is not None:

@@ -19,6 +19,7 @@ from lightning_distplug.data.streams import samples_in
 from lightning_distplug.lockstep.lending import lend_pickled, spare
 from lightning_distplug.lockstep.rounds import Round
 from lightning_distplug.training.feeding.loaders import Loaders
+from lightning_distplug.training.pace.stopwatch import COMPUTING, LOADING, WAITING, Stopwatch
 from lightning_distplug.training.step import LAST_BATCH, MORE_BATCHES, NO_BATCH, SOME_BATCH, Shares, Step
 
 _START = "the start of a training step"
@@ -56,8 +57,8 @@ class _Fetched(NamedTuple):
 
 
 class Feed:
-    def __init__(self, trainer: pl.Trainer, channel: Channel, loaders: Loaders) -> None:
-        self._trainer, self._channel, self._loaders = trainer, channel, loaders
+    def __init__(self, trainer: pl.Trainer, channel: Channel, loaders: Loaders, stopwatch: Stopwatch) -> None:
+        self._trainer, self._channel, self._loaders, self._stopwatch = trainer, channel, loaders, stopwatch
         self._random = RandomState(trainer.strategy.root_device)
         self._yields_none = False  # then this rank can promise no batch
         self._spare: Any = None  # a batch to stand in on, if this rank lacks one after all
@@ -67,7 +68,9 @@ class Feed:
 
     def next_step(self, fetcher: Any, previous: Step) -> tuple[Step, Any]:
         """Return the step's record, and this rank's batch. Raise `StopIteration` if all ranks are out of data."""
+        self._stopwatch.switch(WAITING)  # for rank 0 to deal
         offer, batch, pieces, planned = self._fetch(fetcher)
+        self._stopwatch.switch(WAITING)
         self._loaders.streams.judge_first_batches()
         got_none = offer.fetched and not offer.has_batch
         self._yields_none |= got_none
@@ -83,6 +86,7 @@ class Feed:
             shares = self._foreseen(offer, planned, forecasts)
             batch = batch if offer.has_batch or not shares.real_ranks else spare(self._spare)
         forecast = self._forecast(fetcher, offer.is_last)
+        self._stopwatch.switch(COMPUTING)
         return Step(shares, offer.samples, forecast, forecasts is None, pieces, random), batch
 
     def end_step(self) -> None:
@@ -97,6 +101,7 @@ class Feed:
             loaders.exact.before_fetch()
         elif fetcher.length is not None and fetcher.fetched >= fetcher.length < self._trainer.num_training_batches:
             fetcher.done = True  # after a resume, Lightning would start a shorter loader again
+        self._stopwatch.switch(LOADING)
         try:
             batch, fetched = next(fetcher)[0], True
         except StopIteration:
