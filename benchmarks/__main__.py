@@ -23,6 +23,7 @@ SECTIONS = {
     "training": "Training",
     "micro_batches": "Micro-batches and lengths",
     "restarts": "Restarts",
+    "slow_ranks": "Slow ranks",
     "sharded": "Sharded models",
     "writing": "Writing outputs",
     "stalls": "The stall report",

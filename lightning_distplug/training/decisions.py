@@ -111,6 +111,10 @@ class Decisions:
             self._late = self._take_logged(), logger_step(self._trainer)
             self._late[0].withhold()
 
+    def stop(self) -> None:
+        """All ranks have learned in another way that they wish to stop."""
+        self.verdict = self.verdict._replace(should_stop=True)
+
     def take_signals(self) -> int:
         signals, self.verdict = self.verdict.signals, self.verdict._replace(signals=0)
         return signals

@@ -19,7 +19,7 @@ runs on a borrowed one, so that every collective finds it.
                         run_backward, with the weight that was expected
                         read the round, and rescale the gradients if some rank had no loss
                     the optimizer's step
-                    on_train_batch_end; a second round only if hooks log values there
+                    on_train_batch_end; a second round if hooks may log values or stop there    late_stops.py
                 after_step: Lightning validates, if that is due; all ranks act on a signal
             epoch_end:
                 a round; compare the ranks' weights; merge the epoch's logged values            logged_values.py
@@ -62,6 +62,7 @@ from lightning_distplug.training.gradients.manual import ManualRunner
 from lightning_distplug.training.gradients.replicas import Replicas
 from lightning_distplug.training.gradients.runner import StepRunner
 from lightning_distplug.training.gradients.sharded import ShardedAutomaticRunner, ShardedManualRunner
+from lightning_distplug.training.late_stops import LateStops
 from lightning_distplug.training.logged_values import LoggedValues
 from lightning_distplug.training.micro_batches.pieces import MicroBatches, micro_batches_for
 from lightning_distplug.training.micro_batches.refusals import warn_about_layers
@@ -149,6 +150,7 @@ class Loop:
         if is_overridden("on_train_batch_start", trainer.lightning_module):  # this costs a second round in each step
             self.module_hooks["on_train_batch_start"] = self._on_train_batch_start
         self._finds_learning_rate = any(is_lightning(each, "_LRCallback") for each in trainer.callbacks)  # type: ignore[attr-defined]
+        self._late_stops = LateStops(trainer, self._channel)
         self._watch_raw_calls = functools.cache(lambda: fit.enter_context(watching_raw_calls()))
 
     def after_train_start(self) -> None:
@@ -310,10 +312,10 @@ class Loop:
         if step.start_hook_round is not None:
             step.ends_epoch = any(step.start_hook_round.notes())
         # The fit's first step shows whether hooks log values. If they do not, later steps need no second round.
-        # The learning rate finder sets `should_stop` in this hook, and one more step could change its suggestion.
-        needs_round = self.decisions.verdict.hooks_log_late or own_fetcher is not None or self._finds_learning_rate
-        if self._steps_in_fit and not needs_round:
+        if self._steps_in_fit and not self.decisions.verdict.hooks_log_late and own_fetcher is None:
             self.decisions.defer_logged_values()
+            if self._late_stops.all_wish_to_stop():
+                self.decisions.stop()
             return
         are_done = self.decisions.agree_after_hooks(own_fetcher is not None and own_fetcher.done)
         require_same(
@@ -356,6 +358,7 @@ class Loop:
         self.loaders.end_epoch()
         self._in_epoch.close()
         self._feed.end_step()
+        self._late_stops.finish()
         own = self._stand_ins_in_epoch, self._skips_in_epoch
         stand_ins, skips = zip(*self.decisions.agree("the end of an epoch", own), strict=True)
         if any(stand_ins) or any(skips):

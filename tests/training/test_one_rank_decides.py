@@ -347,3 +347,16 @@ def test_a_validation_that_was_cut_short_is_run_again_whole(tmp_path, ranks):
             assert fit(checkpoint=tmp_path / "on_exception.ckpt") == whole, hook
 
     run_ranks(ranks, check)
+
+
+def test_a_stop_that_a_late_hook_sets_on_all_ranks_ends_the_fit_in_that_step_as_under_stock():
+    def steps(strategy, hook):
+        def stop_in_the_third_step(trainer, *_):
+            trainer.should_stop = trainer.fit_loop.batch_idx == 2
+
+        trainer = make_trainer(strategy, callbacks=[LambdaCallback(**{hook: stop_in_the_third_step})])
+        trainer.fit(Model(), DataLoader(ROWS[:48], 4))
+        return trainer.global_step
+
+    hooks, strategies = ("on_train_batch_end", "on_before_optimizer_step"), ("ddp", "distplug", "distplug_exact")
+    assert run_ranks(2, lambda: [steps(each, hook) for hook in hooks for each in strategies]) == [[3] * 6] * 2

@@ -31,7 +31,7 @@ from tests.training.support import (
 
 
 def events_of_a_step(model, data, strategy="distplug", **options):
-    """Return what happens from the third step's `on_train_batch_end` to the fourth's."""
+    """Return what happens from the third step's `on_train_batch_start` to the fourth's."""
     events, start_swap = [], HostPlane.start_swap
 
     def noting(plane, slots):
@@ -41,7 +41,7 @@ def events_of_a_step(model, data, strategy="distplug", **options):
 
     model.net.register_forward_hook(lambda *_: events.append("forward"))
     model.net[0].weight.register_hook(lambda _: events.append("backward"))
-    hooks = LambdaCallback(on_train_batch_end=lambda *_: events.append("|"), on_before_optimizer_step=lambda *_: None)
+    hooks = LambdaCallback(on_train_batch_start=lambda *_: events.append("|"))
     with mock.patch.object(HostPlane, "start_swap", noting):
         make_trainer(strategy, callbacks=hooks, max_epochs=1, enable_progress_bar=True, **options).fit(model, data)
     return " ".join(events).split(" | ")[3]
@@ -53,6 +53,7 @@ def test_one_round_is_sent_after_the_forward_pass_and_awaited_after_the_backward
             self.log("loss", loss := super().training_step(batch), sync_dist=True)
             return loss
 
+    class Ends(Logs):
         def on_train_batch_end(self, *_):
             self.log("local", 1.0, rank_zero_only=True)
 
@@ -65,9 +66,10 @@ def test_one_round_is_sent_after_the_forward_pass_and_awaited_after_the_backward
         assert events_of_a_step(Model(), data) == ordinary
         assert events_of_a_step(Logs(nn.BatchNorm1d(4)), data, accumulate_grad_batches=3) == ordinary
         assert events_of_a_step(Logs(), data, dp.DistPlugStrategy(exact_train=True)) == ordinary
-        # These send a second message ahead, which a rank that has a batch reads only afterwards.
-        assert events_of_a_step(Model(), own_loader([32, 32], stream=True)) == f"wait send {ordinary}"
-        assert events_of_a_step(Starts(), data) == f"wait send {ordinary}"
+        # These send a second message, which a rank that goes on reads only after the next backward pass.
+        assert events_of_a_step(Model(), own_loader([32, 32], stream=True)) == f"{ordinary} wait send"
+        assert events_of_a_step(Starts(), data) == f"send {ordinary} wait"
+        assert events_of_a_step(Ends(), data) == f"{ordinary} wait send"
 
     run_ranks(2, check)
 
