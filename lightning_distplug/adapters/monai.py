@@ -38,6 +38,8 @@ def _unless_muted(stock: Callable[..., None]) -> Callable[..., None]:
     def add(metric: Any, *args: Any, **kwargs: Any) -> None:
         if not is_muted():
             stock(metric, *args, **kwargs)
+        elif "_synced" in vars(metric):
+            vars(metric)["_synced"] = False  # as on the other ranks, whose next `aggregate` syncs
 
     return add
 
