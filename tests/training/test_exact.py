@@ -239,7 +239,7 @@ def test_a_resume_on_another_rank_count_goes_on_with_the_next_batch(tmp_path, lo
         for path in sorted(tmp_path.glob("*.ckpt")):
             progress = torch.load(path, weights_only=True)["loops"]["fit_loop"]["epoch_loop.batch_progress"]
             done = progress["total"]["ready"]
-            ours, batches, loaded, _ = fit(1, path)
+            ours, batches, loaded, _ = fit(0, path)
             assert batches == all_batches[done:], path.name
             stood_in = [row for batch in batches if len(batch) == 5 for row in batch[:2]]  # too few for three parts
             assert sorted(loaded) == sorted([*(row for batch in batches for row in batch), *stood_in])
