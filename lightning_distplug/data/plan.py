@@ -65,26 +65,69 @@ def is_even(shares: Sequence[Batches], of_lists: bool) -> bool:
     return len({tuple(map(len, share)) if of_lists else len(share) for share in shares}) == 1
 
 
-def equal_end(shares: Sequence[Batches], batch_size: int | None) -> list[Batches] | None:
-    """Return the steps that take the place of an uneven last one, so that the ranks in each have equal sizes.
+def has_unequal_last_step(shares: Sequence[Batches]) -> bool:
+    """Return whether the ranks' batches are of equal sizes up to the last step, and in that step are not.
 
-    They are for the first ranks. If the steps before are uneven too, or the last is even, return `None`.
-
-    >>> equal_end([["ac", "eg"], ["bd", "f"]], 4), equal_end([["aceg"], ["bdf"]], 4)
-    ([[['e', 'f', 'g']], []], [[['a', 'c'], ['e', 'f', 'g']], [['b', 'd']]])
+    A rank without a batch counts as unequal, unless the others have one sample each, which no other cut improves on.
     """
     last = len(shares[0]) - 1
     ends = [share[last] for share in itertools.takewhile(lambda share: len(share) > last >= 0, shares)]
     is_regular = sum(map(len, shares)) == last * len(shares) + len(ends) and is_even([s[:last] for s in shares], True)
-    if not ends or not is_regular or is_even(shares, True):
-        return None
-    samples = [end[place] for place in range(max(map(len, ends))) for end in ends if place < len(end)]
-    largest = batch_size or max(map(len, shares[0]))
+    return is_regular and any(len(end) > 1 for end in ends) and not is_even(shares, True)
+
+
+def samples_from(shares: Sequence[Batches], first_step: int) -> list[Any]:
+    """Return the samples of `first_step` and all later steps, in the order in which they were dealt to the ranks.
+
+    >>> samples_from([["ac", "eg"], ["bd", "f"]], 1)
+    ['e', 'f', 'g']
+    """
+    samples = []
+    for step in range(first_step, max(map(len, shares))):
+        batches = [share[step] for share in shares if step < len(share)]
+        samples += [batch[row] for row in range(max(map(len, batches))) for batch in batches if row < len(batch)]
+    return samples
+
+
+def end_for_stand_ins(shares: Sequence[Batches], first_step: int) -> list[Batches]:
+    """Cut the steps from `first_step` on anew, for a module that needs every rank in every step, with equal sizes.
+
+    The last step has one sample on each of the first ranks. The other ranks stand in on one sample each, so they
+    repeat as many samples as stock DDP's padding does, and in the same places.
+
+    >>> end_for_stand_ins([["ac", "eg"], ["bd", "f"]], 1)
+    [[['e'], ['g']], [['f']]]
+    """
+    largest = max(len(batch) for share in shares for batch in share[first_step:])
+    return strided(samples_from(shares, first_step), len(shares), largest)
+
+
+def without_last_single(share: Batches) -> Batches:
+    """If one rank's last batch has one sample, give it another from the batch before.
+
+    >>> without_last_single(["abcd", "e"])
+    ['abc', ['d', 'e']]
+    """
+    if len(share) < 2 or len(share[-1]) != 1 or len(share[-2]) < 3:
+        return share
+    return [*share[:-2], share[-2][:-1], [share[-2][-1], *share[-1]]]
+
+
+def equal_end(shares: Sequence[Batches], batch_size: int) -> list[Batches]:
+    """Cut an unequal last step anew, for a module of which nothing is known yet.
+
+    The ranks in each new step get equal sizes, in case the module gathers. A batch of one is avoided, in case it calls
+    `squeeze()`.
+
+    >>> equal_end([["aceg"], ["bdf"]], 4)
+    [[['a', 'c'], ['e', 'f', 'g']], [['b', 'd']]]
+    """
+    last = len(shares[0]) - 1
+    samples, takers = samples_from(shares, last), sum(len(share) > last for share in shares)
     result: list[list[Any]] = [[] for _ in shares]
-    steps = _equal_steps(len(samples), len(ends), largest)
-    if last == 0 and steps[0][0] < len(ends) == len(shares):  # a module may count on a batch on each rank
-        size = len(samples) // len(ends)
-        steps = [(len(ends), size), *_equal_steps(len(samples) % len(ends), len(ends), largest)]
+    steps = _equal_steps(len(samples), takers, batch_size)
+    if last == 0 and steps[0][0] < takers == len(shares):  # a module may count on a batch on each rank
+        steps = [(takers, len(samples) // takers), *_equal_steps(len(samples) % takers, takers, batch_size)]
     for ranks, size in steps:
         step, samples = samples[: ranks * size], samples[ranks * size :]
         for share, batch in zip(result, in_turn(step, ranks), strict=False):

@@ -29,9 +29,17 @@ from lightning_distplug.evaluation.views import view_of
 _CALL = "exact evaluation"
 
 
+class OtherEnd(NamedTuple):
+    """Other batches for the end of a loader, in case its first steps show that the module needs them."""
+
+    first_step: int  # every rank has a batch for each earlier step
+    batches: Batches
+    needs_a_gather: bool  # if false, any call for which a rank would stand in is reason enough
+
+
 class _Share(NamedTuple):
     batches: Batches
-    equal_end: Batches | None  # what takes the place of the last batch, if the steps turn out to gather
+    other_end: OtherEnd | None
     batches_before: int  # of the lower ranks
     is_even: bool
 
@@ -47,6 +55,9 @@ class AssignedLoader:
         wanted: How many of one device's batches are to be seen, if that is known.
         is_even: Whether all ranks have as many batches, of the same sizes, as far as is known.
         lengths: Of its samples, if the batches are made by them.
+        other_end: Set until the ranks have decided whether to use it.
+        steps_gather: Whether its steps have been seen to move rows between the ranks.
+        steps_need_every_rank: Whether its steps have been seen to make a call for which a rank would stand in.
     """
 
     def __init__(self, loader: Any, shard: Shard | None) -> None:
@@ -54,10 +65,10 @@ class AssignedLoader:
         self.places: Sequence[int] = ()
         self.count: int | None = None
         self.wanted: int | None = None
-        self.equal_end: Batches | None = None
+        self.other_end: OtherEnd | None = None
         self.lengths: np.ndarray | None = None
         self.batches_before = 0
-        self.is_even = self.steps_gather = self.has_batches = False
+        self.is_even = self.steps_gather = self.steps_need_every_rank = self.has_batches = False
 
     @property
     def may_have_copies(self) -> bool:
@@ -145,7 +156,7 @@ class Assignment:
                 self._checks.open_stream(index, part.loader, self._data)
             if (shard := part.shard) is not None:
                 shard.batches, shard.first, shard.was_iterated = None if part.has_batches else [], 0, False
-                part.equal_end = None
+                part.other_end = None
             if loop.trainer.state.fn == "fit":  # Lightning does this to the passes, which have no sampler
                 for loader in [part.loader] if shard is None else [part.loader, shard.whole]:
                     set_sampler_epoch(loader, loop.trainer.current_epoch)
@@ -158,17 +169,24 @@ class Assignment:
                 part.shard.planned()
 
     def steps_of(self, part: AssignedLoader) -> int | None:
-        """Return how many steps this rank runs. Until they are planned it is at least 1, so that every rank asks."""
+        """Return how many steps this rank runs.
+
+        While the ranks have something to decide together, it is high enough for the loop to ask each for a batch.
+        """
         assert part.shard is not None
         if part.shard.batches is not None:
-            return len(part.shard.batches)
+            return max(len(part.shard.batches), 0 if part.other_end is None else part.other_end.first_step + 1)
         return None if part.count is None else max(1, min(part.count, self._most_steps))
 
-    def end_evenly(self, index: int) -> None:
+    def choose_end(self, index: int) -> bool:
+        """Switch to a loader's other end, if its steps so far call for that. Return whether they did."""
         part = self.parts[index]
-        assert part.shard is not None and part.shard.batches is not None and part.equal_end is not None
-        part.shard.first = len(part.shard.batches) - 1
-        self._set_batches(index, [*part.shard.batches[:-1], *part.equal_end])
+        assert part.shard is not None and part.shard.batches is not None and part.other_end is not None
+        end, part.other_end, batches = part.other_end, None, part.shard.batches
+        if is_needed := part.steps_gather or (part.steps_need_every_rank and not end.needs_a_gather):
+            part.shard.first, batches = end.first_step, [*batches[: end.first_step], *end.batches]
+        self._set_batches(index, batches)
+        return is_needed
 
     @property
     def _most_steps(self) -> Any:
@@ -198,7 +216,8 @@ class Assignment:
             if channel.me == 0:
                 messages = [pickled(each, "a sampler's indices") for each in self._for_each_rank(part, deal())]
         own: _Share = pickle.loads(send_each(channel, _CALL, messages)[0])
-        part.equal_end, part.batches_before, part.is_even = own.equal_end, own.batches_before, own.is_even
+        part.batches_before, part.is_even = own.batches_before, own.is_even
+        part.other_end = own.other_end if own.other_end and own.other_end.first_step < self._most_steps else None
         self._set_batches(index, own.batches)
 
     def _own_shares(self, index: int, dealer: Dealer) -> list[Batches] | None:
@@ -242,20 +261,52 @@ class Assignment:
 
     def _for_each_rank(self, part: AssignedLoader, shares: list[Batches]) -> list[_Share]:
         assert part.shard is not None
-        shard, ends = part.shard, None
-        if self._layout == "auto" and self._loop.is_sequential and shard.yields_lists and not shard.drop_last:
-            ends = plan.equal_end(shares, shard.batch_size)
-        if ends is not None and not (self.plans_lazily and len(shares[0]) > 1 and not part.steps_gather):
-            # No step will tell in time. Stock DDP does not pad in predict, and other batch samplers group on purpose.
-            if part.steps_gather or (shard.batch_size and not self._loop.trainer.predicting):
-                shares = [[*each[: len(shares[0]) - 1], *end] for each, end in zip(shares, ends, strict=True)]
-            ends = None
+        other_ends: Sequence[OtherEnd | None] = [None] * len(shares)
+        shard = part.shard
+        may_cut = self._layout == "auto" and self._loop.is_sequential and shard.yields_lists and not shard.drop_last
+        if may_cut and plan.has_unequal_last_step(shares):
+            shares, other_ends = self._with_last_step_cut(part, shares)
         starts = list(itertools.accumulate(map(len, shares), initial=0))
         is_even = plan.is_even(shares, shard.yields_lists)
-        return [
-            _Share(shares[at], ends[at] if ends and len(shares[at]) == len(shares[0]) else None, starts[at], is_even)
-            for at in part.places
-        ]
+        return [_Share(shares[at], other_ends[at], starts[at], is_even) for at in part.places]
+
+    def _with_last_step_cut(
+        self, part: AssignedLoader, shares: list[Batches]
+    ) -> tuple[list[Batches], Sequence[OtherEnd | None]]:
+        """Return each rank's batches and other end, for a loader whose last step has unequal sizes.
+
+        A step that gathers may count on equal sizes, as a contrastive loss does that finds its labels with
+        `rank * len(z)`. Any other module gets stock DDP's batches, if an earlier step can show that it is one.
+        """
+        assert part.shard is not None
+        last, batch_size, no_other_ends = len(shares[0]) - 1, part.shard.batch_size, [None] * len(shares)
+
+        def ending_with(ends: list[Batches]) -> list[Batches]:
+            return [[*share[:last], *end] for share, end in zip(shares, ends, strict=True)]
+
+        def other_ends(step: int, needs_a_gather: bool) -> list[OtherEnd]:
+            return [OtherEnd(step, end, needs_a_gather) for end in plan.end_for_stand_ins(shares, step)]
+
+        if part.steps_gather:
+            return ending_with(plan.end_for_stand_ins(shares, last)), no_other_ends
+        # Stock DDP does not pad in predict, and a batch sampler of the user's own groups its samples on purpose.
+        stock_pads = batch_size is not None and not self._loop.trainer.predicting
+        if self.plans_lazily and last > 1 and stock_pads and any(len(share[-1]) == 1 for share in shares):
+            # Under stock DDP that batch has two samples, and `squeeze()` keeps its first dimension.
+            return list(map(plan.without_last_single, shares)), other_ends(last - 1, needs_a_gather=True)
+        if self.plans_lazily and last > 0:
+            return shares, other_ends(last, needs_a_gather=True)
+        if batch_size is None or not stock_pads:
+            return shares, no_other_ends
+        # No earlier step can tell, so the next one must suit any module.
+        if self.plans_lazily and all(shares) and (size := len(shares[-1][0]) - 2) >= 2:
+            shares = [[batch[:size], batch[size:]] for (batch,) in shares]
+            return shares, other_ends(1, needs_a_gather=True)
+        if part.steps_need_every_rank:
+            return ending_with(plan.end_for_stand_ins(shares, last)), no_other_ends
+        shares = ending_with(plan.equal_end(shares, batch_size))
+        can_ask_after_one_step = self.plans_lazily and all(shares) and len(shares[0]) > 1
+        return shares, other_ends(1, needs_a_gather=False) if can_ask_after_one_step else no_other_ends
 
     def _combined_steps(self) -> int | None:
         """Return one device's step count if each step has a batch of every loader, and they must be kept aligned."""
@@ -271,7 +322,7 @@ class Assignment:
     def _set_batches(self, index: int, batches: Batches) -> None:
         part = self.parts[index]
         assert part.shard is not None
-        part.shard.batches = batches
+        part.shard.batches = batches if math.isinf(self._most_steps) else batches[: self._most_steps]
         if not self._loop.trainer.sanity_checking:
             part.count = len(batches)
             self._show_count(index, part)

@@ -7,7 +7,6 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.distributed import ReduceOp
 
@@ -78,14 +77,11 @@ class Evaluation(Component):
     def all_gather(self, proceed: Proceed, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if not self.takes_uneven_data():
             return proceed(tensor, group, sync_grads)
-        if is_stand_in(self.trainer):  # the step may index the result by its rank
-            Channel.open(group or self.group)
-            return apply_to_collection(tensor, Tensor, lambda each: each.expand(world_size(group), *each.shape).clone())
         group, device = group or self.group, self.trainer.strategy.root_device
         is_everyone = world_size(group) == self.trainer.world_size
         if self._among_steps and is_everyone and isinstance(calls := PARTICIPANTS.get(), Calls):
             return all_gather_in_step(calls, group, tensor, device, sync_grads)
-        return all_gather(Channel.open(group), tensor, device, sync_grads)
+        return all_gather(Channel.open(group), tensor, device, sync_grads, is_stand_in(self.trainer))
 
     def reduce(
         self, proceed: Proceed, tensor: Tensor, group: Any = None, reduce_op: ReduceOp | str | None = "mean"

@@ -45,7 +45,7 @@ class EvaluationValues:
         self._loop.select_loader(index)
         # As on one device, a sanity check computes nothing for each loader.
         self._points.wait_for_all(EPOCH_VALUES, [] if self._loop.trainer.sanity_checking else self.unmerged_keys())
-        tally.missed_a_gather = calls.missed_in_steps
+        tally.gathered_unevenly = calls.gathered_unevenly
 
     def sync_step_values(self) -> None:
         if self._loop.results.unmerged_step_values:

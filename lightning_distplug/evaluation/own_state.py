@@ -1,4 +1,4 @@
-"""What an evaluation stand-in leaves in the user's objects: it loses what it appended, and other changes are told."""
+"""Look at what the user's module and callbacks keep in their attributes. Nothing here changes any of it."""
 
 import warnings
 from collections.abc import Iterator
@@ -9,63 +9,87 @@ import lightning.pytorch as pl
 import torch
 from torch import Tensor, nn
 
+from lightning_distplug.compat.namespaces import is_ours
+
 _LIBRARIES = ("builtins", "torch.", "torchmetrics.", "monai.metrics", "lightning.", "pytorch_lightning.")
 _OURS = ("lightning_distplug.callbacks", "lightning_distplug.pytorch_lightning")
 _PLUMBING = vars(nn.Module()).keys()
-_DEPTH = 3  # of lists in dicts and lists
-_MOST_ELEMENTS = 4096  # of a tensor that may be a running total
+_DEPTH = 3  # of containers inside containers
+_MOST_CHILDREN = 256  # a longer container holds rows, and is not searched for further containers
+_MOST_ELEMENTS = 4096  # a larger tensor is not taken for a running total
 
-Lengths = tuple[int, dict[Any, "Lengths"]]  # a container's, and those of the containers in it
 
-
-@contextmanager
-def appended_rows_dropped(trainer: pl.Trainer) -> Iterator[None]:
+def users_objects(trainer: pl.Trainer) -> list[Any]:
+    """Return the module, submodules and callbacks whose classes the user has written."""
     everything = [*trainer.lightning_module.modules(), *trainer.callbacks]  # type: ignore[attr-defined]
-    owners = [each for each in everything if not type(each).__module__.startswith(_LIBRARIES + _OURS)]
-    before = [(_lengths(_attributes(owner), _DEPTH)[1], _numbers(owner)) for owner in owners]
-    yield
-    for owner, (lists, numbers) in zip(owners, before, strict=True):
-        attributes, now = _attributes(owner), _numbers(owner)
-        for name, lengths in lists.items():
-            _trim(attributes.get(name), lengths, _DEPTH - 1)
-        for name in numbers.keys() & now.keys():
-            if not torch.equal(numbers[name].cpu().nan_to_num(), now[name].cpu().nan_to_num()):
-                warnings.warn(
-                    f"{type(owner).__name__}.{name} changed in a stand-in step, whose batch is a repeat. If it counts "
-                    "samples, change it only `if not lightning_distplug.is_stand_in(trainer)`, or use torchmetrics.",
-                    stacklevel=1,
-                )
+    return [each for each in everything if not type(each).__module__.startswith(_LIBRARIES + _OURS)]
 
 
-def _attributes(owner: Any) -> dict[str, Any]:
+def attributes_of(owner: Any) -> dict[str, Any]:
+    """Return the attributes of `owner` and of its classes, without those that every `nn.Module` has."""
     classes = [cls for cls in reversed(type(owner).__mro__) if not cls.__module__.startswith(_LIBRARIES)]
     found = {name: value for each in (*classes, owner) for name, value in vars(each).items()}
     return {name: value for name, value in found.items() if name not in _PLUMBING and not name.startswith("__")}
 
 
-def _numbers(owner: Any) -> dict[str, Tensor]:
-    buffers = dict(owner.named_buffers(recurse=False)) if isinstance(owner, nn.Module) else {}
-    return {
-        name: value.detach().clone() if type(value) is Tensor else torch.tensor(value, dtype=torch.float64)
-        for name, value in (_attributes(owner) | buffers).items()
-        if type(value) in (int, float)
-        or (type(value) is Tensor and value.layout is torch.strided and value.numel() <= _MOST_ELEMENTS)
-    }
+def nested_values(node: Any, depth: int = _DEPTH) -> Iterator[Any]:
+    """Yield `node`, and what its short lists, tuples and dicts contain."""
+    yield node
+    if depth and isinstance(node, list | tuple | dict) and len(node) <= _MOST_CHILDREN:
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from nested_values(child, depth - 1)
 
 
-def _lengths(node: Any, depth: int) -> Lengths:
-    entries = (node.items() if isinstance(node, dict) else enumerate(node)) if depth else ()
-    return len(node), {key: _lengths(each, depth - 1) for key, each in entries if isinstance(each, list | dict)}
+class OwnState:
+    """The numbers that the user's objects hold, and the sizes of their containers, at the moment of construction."""
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self._summaries = [(owner, _summaries(owner)) for owner in users_objects(trainer)]
+
+    def changes(self) -> Iterator[tuple[Any, str, Any]]:
+        """Yield the owner, name and value of each number that has changed since, and of each container that has."""
+        for owner, before in self._summaries:
+            values = _values(owner)
+            for name, now in _summaries(owner).items():
+                if name not in before or not torch.equal(before[name].cpu().nan_to_num(), now.cpu().nan_to_num()):
+                    yield owner, name, values[name]
 
 
-def _trim(node: Any, before: Lengths, depth: int) -> None:
-    length, inner = before
-    if isinstance(node, list):
-        del node[length:]
-    elif not isinstance(node, dict):
-        return
-    for key, each in list(node.items() if isinstance(node, dict) else enumerate(node)) if depth else ():
-        if key in inner:
-            _trim(each, inner[key], depth - 1)
-        elif isinstance(node, dict) and isinstance(each, list) and key not in list(node)[:length]:
-            del node[key]  # as a `defaultdict` makes it on a rank that has had no batch
+def _values(owner: Any) -> dict[str, Any]:
+    return attributes_of(owner) | (dict(owner.named_buffers(recurse=False)) if isinstance(owner, nn.Module) else {})
+
+
+def _summaries(owner: Any) -> dict[str, Tensor]:
+    summaries = {}
+    for name, value in _values(owner).items():
+        if isinstance(value, list | dict):
+            summaries[name] = torch.tensor(sum(len(each) for each in nested_values(value) if isinstance(each, list)))
+        elif type(value) in (int, float):
+            summaries[name] = torch.tensor(value, dtype=torch.float64)
+        elif type(value) is Tensor and value.layout is torch.strided and value.numel() <= _MOST_ELEMENTS:
+            summaries[name] = value.detach().clone()
+    return summaries
+
+
+@contextmanager
+def warning_of_changes(trainer: pl.Trainer) -> Iterator[None]:
+    """Run a stand-in step, and warn of each list and number in the user's objects that it has changed."""
+    before = OwnState(trainer)
+    yield
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    managed = {name for callback in callbacks if is_ours(callback, "GatherLists") for name in callback.names}
+    for owner, name, value in before.changes():
+        if owner is trainer.lightning_module and name in managed:
+            continue
+        if isinstance(value, list | dict):
+            advice = (
+                "If it keeps this rank's own samples, it now has a repeat, as under stock DDP. To leave the repeat "
+                f"out, have the callback `GatherLists([{name!r}])` collect the module's list from all ranks, or append"
+            )
+        else:
+            advice = "If it counts samples, use torchmetrics, or change it"
+        warnings.warn(
+            f"{type(owner).__name__}.{name} changed in a stand-in step, which a rank without data runs on a repeated "
+            f"batch. {advice} only `if not lightning_distplug.is_stand_in(trainer)`.",
+            stacklevel=1,
+        )

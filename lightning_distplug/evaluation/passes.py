@@ -14,7 +14,7 @@ class EvaluationPass:
 
     Args:
         on_start: Called before the loader is started.
-        steps_gather: Asks the other ranks whether the last step must be cut into equal batches.
+        before_end: Called before the ranks choose how to cut the loader's last samples. All ranks meet in it.
     """
 
     def __init__(
@@ -23,10 +23,10 @@ class EvaluationPass:
         index: int,
         loader: Any,
         on_start: Callable[[int], None],
-        steps_gather: Callable[[int], bool],
+        before_end: Callable[[int], None],
     ) -> None:
         self._assignment, self._index, self._part = assignment, index, assignment.parts[index]
-        self._on_start, self._steps_gather = on_start, steps_gather
+        self._on_start, self._before_end = on_start, before_end
         self.is_planned = self._part.shard is not None
         self.loader = loader if self._part.shard is None else self._part.shard.loader(loader)
         self.fingerprint: Fingerprint | None = None
@@ -57,13 +57,14 @@ class EvaluationPass:
                     "every rank would see all data. Use a plain DataLoader, or `DistPlugStrategy(exact_eval=False)`."
                 )
             yield batch
-            if part.equal_end is not None and steps == len(self) - 1 and self._steps_gather(self._index):
-                break
+            if part.other_end is not None and steps == part.other_end.first_step:
+                self._before_end(self._index)
+                if self._assignment.choose_end(self._index):
+                    break
         else:
             return
         # Workers have loaded the last batch as it was first cut, so the loader starts again.
-        self._assignment.end_evenly(self._index)
-        if part.equal_end:
+        if shard.first < len(self):
             with torch.random.fork_rng(devices=[]):
                 batches = iter(self.loader)
             yield from batches

@@ -23,7 +23,7 @@ from lightning_distplug.evaluation.assignment import Assignment
 from lightning_distplug.evaluation.buffers import rank_zero_buffers, sync_as_ddp_would, sync_statistics
 from lightning_distplug.evaluation.data_checks import DataChecks
 from lightning_distplug.evaluation.logged_values import EPOCH_VALUES, EvaluationValues
-from lightning_distplug.evaluation.own_state import appended_rows_dropped
+from lightning_distplug.evaluation.own_state import warning_of_changes
 from lightning_distplug.evaluation.passes import EvaluationPass
 from lightning_distplug.evaluation.predictions import Predictions
 from lightning_distplug.evaluation.random_state import realign
@@ -79,6 +79,7 @@ class ExactEvaluation:
         self._store = run_store(loop.trainer, "evaluation") if channel.peers else None
         self._random = RandomState(loop.trainer.strategy.root_device)
         self._runs = 0
+        self._shown_total: float = 0
         self._until_run_ends = ExitStack()
         self._steps_before_loader = self._points.steps
         self._batch: Any = None  # the running step's, to lend to a rank that stands in
@@ -91,9 +92,10 @@ class ExactEvaluation:
     def among_steps(self) -> bool:
         return self._points.among_steps
 
-    @property
-    def can_stand_in(self) -> bool:
-        return not self._loop.steps_fetch_for_themselves
+    def can_stand_in(self, position: SyncPosition) -> bool:
+        # In predict, a stand-in runs none of the user's batch hooks, so it would not reach a call that they make.
+        is_reached = position.phase == Phase.STEP or not self._loop.trainer.predicting
+        return is_reached and not self._loop.steps_fetch_for_themselves
 
     def prepare_loader(self, loader: Any, as_on_one_device: Callable[[Any], Any]) -> Any:
         return self._assignment.prepare_loader(loader, as_on_one_device)
@@ -105,7 +107,7 @@ class ExactEvaluation:
     def before_iterating(self, loaders: list[Any]) -> list[EvaluationPass]:
         assignment, loop = self._assignment, self._loop
         self.passes = self.passes or [  # kept for their persistent workers
-            EvaluationPass(assignment, index, loader, self._before_loader, self._steps_gather)
+            EvaluationPass(assignment, index, loader, self._before_loader, self._before_end)
             for index, loader in enumerate(loaders)
         ]
         assignment.start_run()
@@ -182,6 +184,7 @@ class ExactEvaluation:
         points.own_steps += 1
         self._batch = spare(batch) if self._calls.sees_raw_calls or self._layers else None
         self._meet_for_step()
+        self._show_step(loader, step + 1)
         self.same_samples.start_loader(loader)
         if self._values is not None:
             planned = () if part.shard is None or not part.shard.yields_lists else part.shard.planned()
@@ -189,6 +192,18 @@ class ExactEvaluation:
             self._values.before_step(loader, samples)
         if self._predictions is not None:
             self._predictions.add_step(loader, step)
+
+    def _show_step(self, loader: int, step: int) -> None:
+        """Keep the progress bar's total right. It reads that at the first step, and the count may grow later."""
+        counts = self._loop.batch_counts
+        shard = self._assignment.parts[loader].shard
+        steps = step if shard is None else max(step, len(shard.planned()))
+        if steps > counts[loader]:
+            self._until_run_ends.callback(counts.__setitem__, loader, counts[loader])
+            counts[loader] = steps
+        shown, self._shown_total = self._shown_total, counts[loader]
+        if step > 1 and shown != counts[loader] and (bar := self._loop.trainer.progress_bar_callback) is not None:
+            bar.reset_dataloader_idx_tracker()
 
     def _meet_for_step(self) -> None:
         if self._layers is not None:
@@ -222,8 +237,16 @@ class ExactEvaluation:
         points.position, self._calls.standing_in = position._replace(phase=Phase.STEP), True
         try:
             self._meet_for_step()
-            with self._stand_ins.step(), appended_rows_dropped(trainer):
+            if not trainer.predicting:  # where a stand-in runs no hook of the progress bar
+                self._show_step(position.loader, position.step)
+            with self._stand_ins.step(), warning_of_changes(trainer):
                 self._loop.run_stand_in(batch, position.step - 1, position.loader)
+        except IndexError as error:
+            raise IndexError(
+                f"{error}\nThis rank had no batch for the step, and ran it on a repeated one so that it could take "
+                "part in a collective. `lightning_distplug.gather` leaves such rows out. To find a rank's own rows in "
+                "its result, pass `with_offset=True` instead of computing `rank * len(rows)`."
+            ) from error
         finally:
             points.position, self._calls.standing_in = waiting_at, False
 
@@ -254,9 +277,14 @@ class ExactEvaluation:
         if self._assignment.plans_lazily and self._points.among_steps:
             self._close_loaders_before(index)
 
-    def _steps_gather(self, index: int) -> bool:
+    def _before_end(self, index: int) -> None:
         self._points.sync("the last step", position=self._points.position._replace(phase=Phase.LAST))
-        return index in self._calls.loaders_that_gather
+        self._note_calls(index)
+
+    def _note_calls(self, index: int) -> None:
+        part = self._assignment.parts[index]
+        part.steps_gather |= index in self._calls.loaders_that_gather
+        part.steps_need_every_rank |= index in self._calls.loaders_that_need_every_rank
 
     def _close_loaders_before(self, end: int) -> None:
         loop, points = self._loop, self._points
@@ -269,7 +297,7 @@ class ExactEvaluation:
                 points.wait_for_all()
             else:
                 self._values.close_loader(index, self._calls)
-            self._assignment.parts[index].steps_gather |= index in self._calls.loaders_that_gather
+            self._note_calls(index)
             after = self._steps_before_loader = points.steps
             steps = [stop - start for start, stop in zip(before, after, strict=True)]
             if isinstance(loop, ObservedEvaluationLoop) and (any(steps) or index == 0):

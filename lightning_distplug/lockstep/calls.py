@@ -1,8 +1,9 @@
 """Collectives that the user's code starts during evaluation.
 
-Ours run among the ranks that make the call. torch's own need their whole group, and a metric needs every rank's
-states, so for those a rank without the step stands in. On even data torch's own are left alone. A sharded model
-needs every rank in every step.
+Some calls need the ranks that have no batch for the step, which then stand in: they run the step on a borrowed batch.
+torch's own calls need their whole group, a metric needs every rank's states, and a gather's result may go into a list
+that every rank reads later. A sharded model needs every rank in every step. Our other calls, such as a barrier or a
+shuffle, run among the ranks that make them. On even data torch's own calls are left alone.
 """
 
 import re
@@ -25,6 +26,10 @@ _FIX = (
     f'`eval_batches="global"` for batches of equal sizes. Or {_STOCK}.'
 )
 _STEP = "a step"
+# The topic of a call that leaves the stand-ins out. It sorts ahead of "call", so a stand-in that has run ahead waits.
+_AMONG_REAL_STEPS = "between ranks with a batch"
+_SCALARS = "scalars"  # `self.all_gather` of single numbers, for which the sizes of the batches do not matter
+_NEED_EVERY_RANK = ("gather", _SCALARS, "metric")
 _MOVES_ROWS = re.compile(rf"gather|shuffle|all_?to_?all|{BATCH_OF_PAIRS}")
 
 # The group's ranks, or `None` for all; the call's kind, or torch's method with its shapes; whether it is torch's.
@@ -34,8 +39,7 @@ _Call = tuple[tuple[int, ...] | None, str, bool]
 class StandInRunner(Protocol):
     """The loop whose steps make the calls."""
 
-    @property
-    def can_stand_in(self) -> bool: ...
+    def can_stand_in(self, position: SyncPosition) -> bool: ...
     def stand_in(self, position: SyncPosition, lender: int, ranks: list[int]) -> None: ...  # runs on every rank
 
 
@@ -45,13 +49,14 @@ class Calls:
         self._count = partial(own_collective_count, groups.peers)
         self._points, self._steps, self._until_run_ends = points, steps, until_run_ends
         self.standing_in = self.sees_raw_calls = False
-        self.missed_in_steps = False  # by a rank that had no such step
-        self.loaders_that_gather: set[int] = set()
+        self.gathered_unevenly = False  # whether some rank had no batch for a step that gathered
+        self.loaders_that_gather: set[int] = set()  # their steps may count on equal batch sizes
+        self.loaders_that_need_every_rank: set[int] = set()
         self._moved_data = False
         self._count_before_steps = 0
         self._stood_in_at: tuple[int, int] | None = None
         self._pairs_allowed_at: SyncPosition | None = None
-        points.listeners["call"] = self._check
+        points.listeners["call"] = points.listeners[_AMONG_REAL_STEPS] = self._check
         points.listeners[_STEP] = self._require_all
 
     def meet_for_step(self) -> None:
@@ -61,6 +66,7 @@ class Calls:
     def _require_all(self, present: Mapping[int, None]) -> Callable[[], None] | None:
         notes = self._points.notes
         here, absent = notes[min(present)].position, [rank for rank in range(len(notes)) if rank not in present]
+        self.loaders_that_need_every_rank.add(here.loader)
         if not absent:
             return None
         if not self._can_stand_in(here, absent):
@@ -88,17 +94,23 @@ class Calls:
     def steps_exchanged_data(self) -> bool:
         return self._moved_data or self.steps_make_unseen_calls
 
+    @property
+    def rows_count(self) -> bool:
+        """Whether `gather` returns this rank's rows."""
+        return not self.standing_in
+
     def __call__(self, group: Group, kind: Kind) -> list[int]:
         """Return the global ranks that make the collective of ours that is about to start."""
-        if self.standing_in and kind != "metric":
+        if self.standing_in and kind not in _NEED_EVERY_RANK:
             if self._is_sharded:  # the others must not wait for a note while this rank waits at the next layer
-                self._points.sync("call")
+                self._points.sync(_AMONG_REAL_STEPS)
             return [self._points.channel.ranks[self._points.channel.me]]
         return self._announce(group, kind, False)
 
-    def gather_with(self, group: Group, payload: Any) -> dict[int, Any]:
-        """The same for a gather in a step that counts. Return each of those ranks' `payload`."""
-        return {rank: self._points.notes[rank].payload for rank in self._announce(group, "gather", False, payload)}
+    def gather_with(self, group: Group, payload: Any, has_rows: bool) -> dict[int, Any]:
+        """Announce `self.all_gather` in a step. Return the `payload` of each rank that makes the call."""
+        ranks = self._announce(group, "gather" if has_rows else _SCALARS, False, payload)
+        return {rank: self._points.notes[rank].payload for rank in ranks}
 
     def before_raw_call(self, group: Group, name: str, args: tuple[Any, ...]) -> None:
         points = self._points
@@ -117,7 +129,9 @@ class Calls:
         if not everyone and not (points.among_steps and self.sees_raw_calls):
             return members  # the other ranks may be waiting for this subgroup
         call = None if everyone else tuple(members), name, is_raw
-        present = points.sync("call", call, payload=payload)
+        has_stand_ins = points.among_steps and self._stood_in_at == (points.position.loader, points.position.step)
+        leaves_them_out = has_stand_ins and not is_raw and name not in _NEED_EVERY_RANK
+        present = points.sync(_AMONG_REAL_STEPS if leaves_them_out else "call", call, payload=payload)
         # Calls of ours that differ meet all the same, and say so themselves.
         return [rank for rank, theirs in present.items() if theirs and (theirs[0], theirs[2]) == (call[0], is_raw)]
 
@@ -133,7 +147,8 @@ class Calls:
                     f"torch.distributed's {name} in an evaluation step could wait for ever. "
                     f"Use `batch_isend_irecv` on every rank, or {_STOCK}."
                 )
-            if absent and here.is_among_steps and (is_raw or name == "metric") and self._can_stand_in(here, absent):
+            needs_every_rank = here.is_among_steps and (is_raw or name in _NEED_EVERY_RANK)
+            if needs_every_rank and absent and self._can_stand_in(here, absent):
                 self._stood_in_at = here.loader, here.step
                 return partial(self._steps.stand_in, here, first, absent)
             if is_raw and absent:
@@ -153,11 +168,14 @@ class Calls:
                 )
             if here.is_among_steps:
                 self._moved_data |= name != "barrier"
-                self.missed_in_steps |= bool(absent)
+                if needs_every_rank:
+                    self.loaders_that_need_every_rank.add(here.loader)
+                if name in ("gather", _SCALARS):
+                    self.gathered_unevenly |= bool(absent) or self._stood_in_at == (here.loader, here.step)
                 if _MOVES_ROWS.search(name):
                     self.loaders_that_gather.add(here.loader)
         return None
 
     def _can_stand_in(self, here: SyncPosition, absent: list[int]) -> bool:
         lack_the_step = all(self._points.notes[rank].position.exhausted for rank in absent)
-        return lack_the_step and self._stood_in_at != (here.loader, here.step) and self._steps.can_stand_in
+        return lack_the_step and self._stood_in_at != (here.loader, here.step) and self._steps.can_stand_in(here)

@@ -28,7 +28,7 @@ class Tally:
         self.samples: Counter[int] = Counter()  # by loader
         self.steps = 0
         self.exchanged_data = False
-        self.missed_a_gather = False  # some rank had no such step
+        self.gathered_unevenly = False  # whether some rank had no batch for a step that gathered
 
     def add_step(self, loader: int, samples: int) -> None:
         self.samples[loader] += samples
@@ -147,10 +147,11 @@ class EpochValues:
                     "own rank's data, pass `sync_dist=True` to merge them."
                 )
             return _reduced([busiest])
-        if differ and any(each.missed_a_gather for each in tallies.values()):
+        if differ and any(each.gathered_unevenly for each in tallies.values()):
             self._warn(
-                f"{call} merges values that differ between ranks. If they come from data gathered in steps, ranks "
-                "with fewer steps missed some: leave out `sync_dist`, or use GatherOutputs."
+                f"{call} merges values that differ between ranks. If they come from data gathered in steps, a rank "
+                "that had no batch for a step may hold repeats, or lack rows. Leave out `sync_dist`, which takes the "
+                "value of a rank that holds each row once, or use `GatherOutputs`."
             )
         if any(part.weight is not None for part in parts.values()):
             return _reduced(list((parts if busiest.reduction in ("sum", "mean") else with_data).values()))

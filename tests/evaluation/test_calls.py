@@ -33,13 +33,14 @@ def in_steps(function, data, stage="validate", layout="whole"):
 def test_all_gather_in_a_step(stage):
     def gathered(module, ids):
         result = module.all_gather({"ids": ids, "rank": module.global_rank, "text": "kept"})
-        return result["ids"].tolist(), result["rank"].tolist(), result["text"]
+        return tuple(result["ids"].shape), result["ids"].flatten().tolist(), result["rank"].tolist(), result["text"]
 
-    even = [[0, 1], [6, 7], [10, 11]], [0, 1, 2], "kept"
-    uneven = [[2, 3, 8, 9, 12]], [0, 1, 2], "kept"
-    alone = [[4, 5]], [0], "kept"
+    even = (3, 2), [0, 1, 6, 7, 10, 11], [0, 1, 2], "kept"
+    uneven = (1, 5), [2, 3, 8, 9, 12], [0, 1, 2], "kept"
+    alone = (1, 2), [4, 5], [0], "kept"
+    standing_in = (3, 2), [4, 5] * 3, [0, 1, 2], "kept"
     results = run_ranks(3, in_steps, gathered, loader(13, 2), stage)
-    assert results == [[even, uneven, alone], [even, uneven], [even, uneven]]
+    assert results == [[even, uneven, alone], [even, uneven, standing_in], [even, uneven, standing_in]]
 
 
 @pytest.mark.parametrize("count", [1, 2, 12, 29])
@@ -80,7 +81,7 @@ def test_rows_kept_from_gathered_steps_give_the_right_number_or_a_warning():
     def run():
         with warnings.catch_warnings(record=True) as caught:
             rows = evaluate(lambda: loader(11), module=Keeping)["metrics"]["rows"]
-        return rows, any("'merged'" in str(each.message) and "missed some" in str(each.message) for each in caught)
+        return rows, any("'merged'" in str(each.message) and "may hold repeats" in str(each.message) for each in caught)
 
     assert run_ranks(2, run) == [(11, True), (11, False)]
 
@@ -124,7 +125,12 @@ def test_our_collectives_and_the_strategys_run_among_the_ranks_with_that_step():
         return dp.gather([dist.get_rank()]), mean, strategy.broadcast(rank, src=2)
 
     three, two = ([0, 1, 2], 1.0, 2), ([1, 2], 1.5, 2)
-    assert run_ranks(3, in_steps, calls, DataLoader(Stream(1, 2, 2))) == [[three], [three, two], [three, two]]
+    standing_in = [1, 2], 0.0, 0  # it gets the gather's result, and makes the other calls alone
+    assert run_ranks(3, in_steps, calls, DataLoader(Stream(1, 2, 2))) == [
+        [three, standing_in],
+        [three, two],
+        [three, two],
+    ]
 
 
 def all_reduce(module, ids):

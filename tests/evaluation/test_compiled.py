@@ -15,7 +15,8 @@ class Calling(Scorer):
         self.running = tm.SumMetric(dist_sync_on_step=True)
 
     def validation_step(self, batch):
-        self.batches.append((0, batch["id"].tolist()))
+        if not dp.is_stand_in(self.trainer):
+            self.batches.append((0, batch["id"].tolist()))
         score, strategy = batch["score"], self.trainer.strategy
         strategy.barrier()
         totals = {

@@ -2,12 +2,18 @@
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+import torch.distributed as dist
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, TQDMProgressBar
 from torch.utils.data import DataLoader
 
 import lightning_distplug as dp
 from tests.evaluation.scoring import Regressor, Stream, loader, make_trainer
 from tests.ranks import run_ranks
+
+
+class SizedStream(Stream):
+    def __len__(self):
+        return self.sizes[dist.get_rank()]
 
 
 @pytest.mark.parametrize(
@@ -62,3 +68,25 @@ def test_resuming_goes_on_with_the_same_scores(tmp_path, interval):
 
     whole, resumed = run_ranks(3, lambda: (fit(), fit(tmp_path / "epoch=0-step=4.ckpt")))[2]
     assert resumed[-2:] == whole[-2:]
+
+
+@pytest.mark.parametrize("data", [lambda: loader(11), lambda: loader(7), lambda: DataLoader(SizedStream(2, 5), 2)])
+def test_the_progress_bar_never_passes_its_total(data):
+    class Bar(TQDMProgressBar):
+        def on_validation_batch_end(self, trainer, module, outputs, batch, batch_idx, dataloader_idx=0):
+            super().on_validation_batch_end(trainer, module, outputs, batch, batch_idx)
+            shown.append((batch_idx + 1, self.val_progress_bar.total))
+
+    class Gathering(Regressor):
+        def validation_step(self, batch):
+            super().validation_step(batch)
+            self.all_gather(batch["id"])
+
+    def fit():
+        make_trainer(callbacks=[Bar()], enable_progress_bar=True, max_epochs=2).fit(Gathering(), loader(8), data())
+        return shown
+
+    shown = []
+    on_rank_0 = run_ranks(2, fit)[0]
+    assert all(step <= total for step, total in on_rank_0), on_rank_0
+    assert on_rank_0[-1] == (max(on_rank_0)[0],) * 2

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, DistributedSampler
 
 import lightning_distplug as dp
-from lightning_distplug.data.plan import as_stock, equal_end, strided
+from lightning_distplug.data.plan import as_stock, end_for_stand_ins, equal_end, has_unequal_last_step, strided
 from tests.evaluation.loaders import KINDS
 from tests.evaluation.scoring import Samples, evaluate, loader, make_trainer
 from tests.ranks import run_ranks
@@ -98,10 +98,10 @@ def test_the_default_layout_is_stocks_less_the_padding(count, ranks, size):
 @given(st.integers(1, 90), st.integers(2, 9), st.integers(1, 7))
 def test_an_equal_end_has_equal_sizes_and_no_needless_batch_of_one(count, ranks, size):
     shares = as_stock(range(count), ranks, size)
-    if (ends := equal_end(shares, size)) is None:
-        assert count % ranks == 0
+    if not has_unequal_last_step(shares):
+        assert count % ranks == 0 or len(shares[0][-1]) == 1
         return
-    last = len(shares[0]) - 1
+    ends, last = equal_end(shares, size), len(shares[0]) - 1
     left = sorted(sample for own in shares for batch in own[last:] for sample in batch)
     assert sorted(sample for own in ends for batch in own for sample in batch) == left
     for step in itertools.zip_longest(*ends):
@@ -112,6 +112,18 @@ def test_an_equal_end_has_equal_sizes_and_no_needless_batch_of_one(count, ranks,
         assert all(ends)
         is_needed |= count <= 2 * ranks + 1
     assert is_needed or all(len(batch) > 1 for own in ends for batch in own)
+
+
+@given(st.integers(1, 90), st.integers(2, 9), st.integers(1, 7))
+def test_stand_ins_fill_the_places_of_stocks_padding(count, ranks, size):
+    shares = as_stock(range(count), ranks, size)
+    last = len(shares[0]) - 1
+    for rank, end in enumerate(ends := end_for_stand_ins(shares, last)):
+        own = [sample for batch in [*shares[rank][:last], *end] for sample in batch]
+        assert own == list(range(rank, count, ranks))
+    steps = [[len(batch or ()) for batch in step] for step in itertools.zip_longest(*ends)]
+    assert all(len(set(sizes) - {0}) == 1 and sizes[0] <= size for sizes in steps)
+    assert sum(sizes[0] * sizes.count(0) for sizes in steps) == -count % ranks
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -131,8 +143,8 @@ def test_the_last_step_is_cut_evenly_only_if_earlier_ones_gathered(workers):
         return batches
 
     assert run_ranks(2, run) == [
-        [[0, 2, 4, 6], [8, 10], [0, 2, 4, 6], [8, 10], [12, 13, 14], [0, 2], [4, 5, 6]],
-        [[1, 3, 5, 7], [9], [1, 3, 5, 7], [9, 11], [1, 3]],
+        [[0, 2, 4, 6], [8, 10], [0, 2, 4, 6], [8, 10, 12], [14], [0, 2], [4, 5, 6]],
+        [[1, 3, 5, 7], [9], [1, 3, 5, 7], [9, 11, 13], [14], [1, 3]],  # it stands in on 14
     ]
 
 

@@ -30,10 +30,13 @@ class Contrastive(pl.LightningModule):
     def keys(self, own):
         return self.all_gather(own).reshape(-1, own.shape[1])
 
+    def offset(self, own):
+        return self.global_rank * len(own)
+
     def validation_step(self, batch):
         queries, own, _ = batch
         logits = queries @ self.keys(own).T / 0.2
-        labels = torch.arange(len(own), device=self.device) + self.global_rank * len(own)
+        labels = torch.arange(len(own), device=self.device) + self.offset(own)
         self.log("top1", (logits.argmax(1) == labels).float().mean(), sync_dist=True)
         self.log("loss", F.cross_entropy(logits, labels), sync_dist=True)
 
@@ -47,7 +50,11 @@ class PicksItsOwn(Contrastive):
 
 class WithOurGather(Contrastive):
     def keys(self, own):
-        return dp.gather(own)
+        keys, self.rows_before = dp.gather(own, with_offset=True)
+        return keys
+
+    def offset(self, own):
+        return self.rows_before
 
 
 class WithTorchsAutogradGather(Contrastive):
@@ -94,8 +101,9 @@ class Centred(pl.LightningModule):
 
     def validation_step(self, batch):
         outputs, _, labels = batch
-        self.count += 0 if dp.is_stand_in(self.trainer) else len(labels)
-        self.labels.append(labels)
+        if not dp.is_stand_in(self.trainer):
+            self.count += len(labels)
+            self.labels.append(labels)
         self.mean.update(labels)
         self.log("mean label", self.mean)
         self.log("samples", float(len(labels)), reduce_fx="sum", sync_dist=True)

@@ -133,23 +133,17 @@ def test_ranks_that_were_seeded_apart_stay_apart():
     assert len(set(run_ranks(2, run))) == 2
 
 
-@pytest.mark.parametrize("gather", [lambda module, rows: module.all_gather(rows), lambda module, rows: all_rows(rows)])
-def test_a_step_that_gathers_runs_once_and_gets_no_needless_batch_of_one(gather):
-    class Squeezing(pl.LightningModule):
-        ids = []  # noqa: RUF012
-
+def test_a_step_that_makes_no_collective_gets_no_needless_batch_of_one():
+    class Squeezing(Keeping):
         def validation_step(self, batch):
-            self.ids.append(batch.tolist())
-            gather(self, batch)
+            super().validation_step(batch)
             assert len(batch[:, None].squeeze()) > 1
 
     def run(count):
-        Squeezing.ids.clear()
-        make_trainer().validate(Squeezing(), DataLoader(range(count), 4), verbose=False)
-        return sorted(each for ids in dp.gather(Squeezing.ids) for each in ids)
+        return score(Squeezing(lambda module, rows: rows.mean()), count)
 
-    counts = [7, 11, 12, 13, 15]
-    assert run_ranks(2, lambda: list(map(run, counts))) == [[list(range(count)) for count in counts]] * 2
+    counts = [7, 12, 13, 15, 19, 27]
+    assert run_ranks(2, lambda: list(map(run, counts))) == [pytest.approx([(count - 1) / 2 for count in counts])] * 2
 
 
 def test_the_validation_loader_can_be_iterated_before_the_first_validation():
@@ -173,7 +167,7 @@ def test_the_validation_loader_can_be_iterated_before_the_first_validation():
     assert run_ranks(2, lambda: (fit(16), fit(15))) == [(list(range(16)), list(range(15)))] * 2
 
 
-def test_a_stand_in_leaves_no_rows_and_names_a_count_that_it_changed():
+def test_a_stand_in_updates_no_metric_and_names_what_it_changed():
     outside = tm.SumMetric()
 
     class Counting(pl.LightningModule):
@@ -197,8 +191,9 @@ def test_a_stand_in_leaves_no_rows_and_names_a_count_that_it_changed():
         outside.reset()
         with warnings_given() as warned:
             trainer.validate(model, DataLoader([{"inner": {"id": each}} for each in range(count)], 2), verbose=False)
-        assert sorted(dp.gather(model.rows)) == sorted(dp.gather(model.by_key.get("ids", []))) == list(range(count))
         assert numbers(trainer.callback_metrics) == {"samples": count}
-        return ["Counting.count" in each and "is_stand_in" in each for each in warned]
+        assert all("is_stand_in" in each for each in warned)
+        return len(model.rows), sorted(each.split()[0] for each in warned)
 
-    assert run_ranks(2, lambda: (run(5), run(1))) == [([], []), ([True], [True])]
+    changed = ["Counting.by_key", "Counting.count", "Counting.rows"]
+    assert run_ranks(2, lambda: (run(5), run(1))) == [((3, []), (1, [])), ((3, changed), (1, changed))]

@@ -11,6 +11,7 @@ import torchmetrics as tm
 from torch.utils.data import DataLoader
 from torchmetrics.functional.classification import binary_average_precision
 
+import lightning_distplug as dp
 from tests.hardware import Hardware
 from tests.marks import exhaustive
 from tests.stock import idioms
@@ -158,7 +159,8 @@ class Assembled(pl.LightningModule):
         self.metric, self.running = tm.MeanMetric(), tm.SumMetric()
 
     def validation_step(self, batch):
-        self.kept.append(batch)
+        if not dp.is_stand_in(self.trainer):
+            self.kept.append(batch)
         for name in self.in_steps:
             IN_STEPS[name](self, batch)
 

@@ -1,0 +1,233 @@
+"""Code written for stock DDP's padding gets the right rows or a clear error, and its lists are never edited."""
+
+import copy
+import itertools
+import pickle
+from functools import partial
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+import lightning_distplug as dp
+from lightning_distplug.evaluation.uneven_rows import stack_parts
+from tests.evaluation.scoring import make_trainer, warnings_given
+from tests.ranks import run_ranks
+
+
+class Keeping(pl.LightningModule):
+    def __init__(self, in_step, at_the_end=lambda module, kept: kept):
+        super().__init__()
+        self.in_step, self.at_the_end, self.kept = in_step, at_the_end, []
+
+    def validation_step(self, batch):
+        self.kept.append(self.in_step(self, batch))
+
+    def on_validation_epoch_end(self):
+        self.result = self.at_the_end(self, self.kept)
+
+
+def result_of(in_step, at_the_end, count, strategy="distplug", batch_size=4):
+    model = Keeping(in_step, at_the_end)
+    make_trainer(strategy).validate(model, DataLoader(range(count), batch_size), verbose=False)
+    return model.result
+
+
+def by_rank(module, rows):
+    """`self.all_gather`, with the dimension of ranks on one device too."""
+    return module.all_gather(rows) if dist.is_initialized() else rows[None]
+
+
+def raw_by_rank(module, rows):
+    if not dist.is_initialized():
+        return rows[None]
+    dist.all_gather(parts := [torch.empty_like(rows) for _ in range(dist.get_world_size())], rows)
+    return torch.stack(parts)
+
+
+def own_rows(module, rows):
+    return rows
+
+
+def after_an_all_reduce(module, rows):
+    if dist.is_initialized():
+        dist.all_reduce(torch.zeros(()))
+    return rows
+
+
+def distinct(module, kept):
+    return torch.cat([each.flatten() for each in kept]).unique()
+
+
+def interleaved_by_step(module, kept):
+    return torch.cat([each.T.flatten() for each in kept])
+
+
+def joined_then_interleaved(module, kept):
+    return torch.cat([each.cpu() for each in kept], dim=1).transpose(0, 1).flatten()
+
+
+def gathered_then_interleaved(module, kept):
+    return by_rank(module, torch.cat(kept)).transpose(0, 1).flatten()
+
+
+IDIOMS = [
+    *itertools.product([by_rank, raw_by_rank], [distinct, interleaved_by_step, joined_then_interleaved]),
+    (own_rows, gathered_then_interleaved),
+    (after_an_all_reduce, gathered_then_interleaved),
+]
+
+
+@pytest.mark.parametrize(("ranks", "sizes"), [(2, [(11, 4), (19, 4), (7, 4), (11, 8)]), (3, [(13, 4), (10, 4)])])
+def test_code_that_undoes_the_padding_gets_the_dataset_on_every_rank(ranks, sizes):
+    def check(strategy):
+        for (in_step, at_the_end), (count, batch_size) in itertools.product(IDIOMS, sizes):
+            rows = result_of(in_step, at_the_end, count, strategy, batch_size)[:count].tolist()
+            assert rows == list(range(count)), (strategy, in_step.__name__, at_the_end.__name__, count)
+
+    check("one device")
+    run_ranks(ranks, lambda: (check("ddp"), check("distplug")))
+
+
+def test_a_list_that_our_gather_fills_has_each_row_once_on_every_rank():
+    def rows(count):
+        return result_of(lambda module, rows: dp.gather(rows), lambda module, kept: torch.cat(kept), count).tolist()
+
+    for results in run_ranks(3, lambda: [sorted(rows(count)) for count in (17, 13, 2)]):
+        assert results == [list(range(count)) for count in (17, 13, 2)]
+
+
+def test_a_stand_in_skips_a_shuffle_between_two_gathers():
+    def step(module, rows):
+        module.all_gather(rows)
+        return dp.gather(dp.shuffle(rows)[0])
+
+    assert run_ranks(3, lambda: result_of(step, distinct, 14).tolist()) == [list(range(14))] * 3
+
+
+def test_gathered_scalars_of_each_step_stack_as_under_stock():
+    def shape(strategy):
+        gathered = result_of(lambda module, rows: module.all_gather(rows.sum()), lambda _, kept: kept, 11, strategy)
+        return torch.stack(gathered).shape
+
+    assert run_ranks(2, lambda: (shape("distplug"), shape("ddp"))) == [((2, 2), (2, 2))] * 2
+
+
+def test_reading_an_uneven_result_by_rank_raises_on_every_rank():
+    def check():
+        def of_rank_0(module, kept):
+            return module.all_gather(torch.cat(kept))[0].tolist()
+
+        assert result_of(own_rows, of_rank_0, 11, "ddp") == [0, 2, 4, 6, 8, 10]
+        with pytest.raises(ValueError, match=r"gave 6, 5 rows.*GatherOutputs"):
+            result_of(own_rows, of_rank_0, 11)
+
+    run_ranks(2, check)
+
+
+PARTS = [torch.arange(rank, 8, 3)[:, None] * 1.0 + torch.tensor([0, 0.5]) for rank in range(3)]  # 3, 3 and 2 rows
+ROWS, IN_ORDER = torch.cat(PARTS), torch.arange(8)[:, None] + torch.tensor([0, 0.5])
+
+
+def uneven():
+    return stack_parts(ROWS, [tuple(part.shape) for part in PARTS])
+
+
+@pytest.mark.parametrize(
+    ("read", "expected"),
+    [
+        (lambda rows: rows.flatten(0, 1), ROWS),
+        (lambda rows: rows.view(rows.shape[0] * rows.size(1), -1), ROWS),
+        (lambda rows: torch.reshape(rows.detach().cpu().double(), (-1,)).float(), ROWS.flatten()),
+        (lambda rows: rows.permute(1, 0, 2).reshape(-1, 2), IN_ORDER),
+        (lambda rows: torch.swapaxes(1 - rows + 1, 0, 1).flatten(0, 1), 2 - IN_ORDER),
+        (lambda rows: rows[..., 1].T.flatten(), IN_ORDER[:, 1]),
+        (lambda rows: rows.softmax(-1).max(dim=2).values.t().flatten(), IN_ORDER.softmax(1).amax(1)),
+        (lambda rows: copy.deepcopy(rows).movedim(0, 1).flatten(0, 1), IN_ORDER),
+        (lambda rows: pickle.loads(pickle.dumps(rows)), ROWS[None]),
+        (lambda rows: rows[rows > 1], ROWS[ROWS > 1]),
+        (lambda rows: rows.mean(), ROWS.mean()),
+        (lambda rows: rows.sum((0, 1)), ROWS.sum(0)),
+    ],
+)
+def test_what_an_uneven_result_allows(read, expected):
+    result = read(uneven())
+    assert type(result) is torch.Tensor
+    torch.testing.assert_close(result, expected)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        *(lambda rows: rows[0], lambda rows: rows[1], lambda rows: rows[:1], lambda rows: rows[:, :2]),
+        *(
+            lambda rows: rows[0, 0, 0],
+            lambda rows: rows.mean(0),
+            lambda rows: rows.sum(1),
+            lambda rows: rows.roll(1, 0),
+        ),
+        *(lambda rows: rows.view(2, -1), lambda rows: rows.view(3, -1, 2), lambda rows: rows.mean(0, keepdim=True)),
+        *(list, torch.unbind, torch.squeeze, lambda rows: rows.cpu().numpy(), lambda rows: rows.tolist()),
+    ],
+)
+def test_what_an_uneven_result_refuses(read):
+    with pytest.raises(ValueError, match=r"gave 3, 3, 2 rows.*flatten\(0, 1\).*GatherOutputs"):
+        read(uneven())
+
+
+def test_a_result_that_lacks_a_rank_is_read_by_rank_only_if_places_are_ranks():
+    rows = torch.tensor([7, 8])
+    assert stack_parts(rows, [(1,), (1,), None])[1].tolist() == [8]
+    with pytest.raises(ValueError, match="GatherOutputs"):
+        stack_parts(rows, [None, (1,), (1,)])[1]
+    with pytest.raises(ValueError, match="GatherOutputs"):
+        torch.stack([torch.zeros(3, 1), stack_parts(rows, [(1,), (1,), None])])
+
+
+def test_a_list_with_a_dict_of_positions_stays_whole():
+    class Indexing(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.rows, self.position = [], {}
+
+        def validation_step(self, batch):
+            for sample in after_an_all_reduce(self, batch).tolist():
+                self.position[sample] = len(self.rows)
+                self.rows.append(sample)
+
+    def found(strategy):
+        with warnings_given() as warned:
+            make_trainer(strategy).validate(model := Indexing(), DataLoader(range(9), 4), verbose=False)
+        samples = dp.gather([model.rows[place] for place in model.position.values()])
+        return sorted(set(samples)), ["Indexing.rows" in each and "GatherLists(['rows'])" in each for each in warned]
+
+    nine = list(range(9))
+    assert found("one device") == (nine, [])
+    assert run_ranks(2, lambda: (found("ddp"), found("distplug"))) == [
+        ((nine, []), (nine, told)) for told in ([], [True])
+    ]
+
+
+@pytest.mark.parametrize("in_step", [by_rank, raw_by_rank, after_an_all_reduce])
+def test_stand_ins_repeat_no_more_samples_than_stocks_padding(in_step):
+    def own_count(count):
+        def step(module, rows):
+            in_step(module, rows)
+            return len(rows)
+
+        return result_of(step, lambda module, kept: sum(kept), count)
+
+    counts = [2, 4, 8, 11, 13, 17, 23]
+    totals = map(sum, zip(*run_ranks(3, lambda: list(map(own_count, counts))), strict=True))
+    for count, total in zip(counts, totals, strict=True):
+        assert count <= total <= count + -count % 3
+
+
+def test_a_stand_in_that_looks_for_its_rows_in_our_gather_is_told_how():
+    def own_by_rank(module, rows):
+        return dp.gather(rows)[module.global_rank * len(rows)]
+
+    with pytest.raises(Exception, match=r"(?s)IndexError.*with_offset=True"):
+        run_ranks(2, partial(result_of, own_by_rank, lambda module, kept: kept, 9))
