@@ -45,7 +45,7 @@ class Observer(Protocol):
     def batch_number(self, loader: int, step: int) -> int: ...
     def batch_indices(self, loader: Any) -> Any: ...
     def after_steps(self) -> None: ...
-    def after_epoch_end_hooks(self) -> None: ...
+    def epoch_end_hooks(self) -> AbstractContextManager[None]: ...
 
 
 _Observer = TypeVar("_Observer", bound=Observer)
@@ -197,8 +197,8 @@ class ObservedEvaluationLoop(ObservedLoop, _EvaluationLoop):
         self._seen_batches_per_dataloader[loader] = logged_steps
 
     def _on_evaluation_epoch_end(self) -> None:
-        super()._on_evaluation_epoch_end()
-        self.observer.after_epoch_end_hooks()
+        with self.observer.epoch_end_hooks():
+            super()._on_evaluation_epoch_end()
 
 
 class ObservedPredictionLoop(ObservedLoop, _PredictionLoop):

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.regression import NormalizedRootMeanSquaredError
@@ -199,6 +200,16 @@ def _cat_states(module: nn.Module) -> Iterator[tuple[tuple[str, str], Metric, li
                     yield (path, name), metric, state
 
 
-def update_counts(module: nn.Module) -> dict[int, int]:
-    """Return how often each of the module's metrics has been updated, by its `id`."""
-    return {id(each): each.update_count for each in module.modules() if isinstance(each, Metric)}
+def is_metric(instance: object) -> bool:
+    """Return whether `instance` is a metric of torchmetrics or of MONAI, whose states we merge over the ranks."""
+    classes = type(instance).__mro__
+    return Metric in classes or any(cls.__module__.startswith("monai.metrics") for cls in classes)
+
+
+def states_on_host(metric: object) -> list[Any]:
+    """Return what a metric has accumulated on this rank."""
+    if isinstance(metric, Metric):
+        states = [_packed(metric, name) for name in metric._reductions]
+    else:
+        states = [vars(metric).get(name) for name in ("_buffers", "sum", "count")]
+    return apply_to_collection(states, Tensor, lambda each: each.detach().as_subclass(Tensor).cpu())

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import lightning.pytorch as pl
+import numpy as np
 import torch
 import torch.distributed as dist
 from lightning.pytorch.trainer.connectors.logger_connector.result import (
@@ -25,7 +26,7 @@ else:
     _ResultCollection = _ResultMetric = object  # `extended` supplies the class of the Trainer's namespace
 
 _BORROWED = "borrowed:"
-_FIRST_TERMS = 32
+_LOOSE_TERMS = 256  # of a sum, before they are joined into one tensor
 
 
 class StepKey(NamedTuple):
@@ -58,7 +59,6 @@ class Entry(NamedTuple):
     value: float
     weight: float | None  # of a mean; `None` if it was logged outside the steps, once and without `batch_size`
     options: _Metadata
-    first_terms: tuple[float, ...]  # of a sum over steps without `sync_dist`
 
 
 class _SettledResult(_ResultMetric):
@@ -86,7 +86,7 @@ class LocalResults(_ResultCollection):
         self._given_batch_size: Any = None
         self._merged: set[str] = set()
         self._with_batch_size: set[str] = set()
-        self._first_terms: dict[str, list[Tensor]] = {}
+        self._terms: dict[str, list[Tensor]] = {}  # of each sum without `sync_dist`
 
     def __bool__(self) -> bool:
         return True  # Lightning does not read empty results, which may hold other ranks' values
@@ -114,9 +114,7 @@ class LocalResults(_ResultCollection):
             elif batch_size == 0:
                 value = torch.zeros_like(value)
         if result.is_tensor and meta.is_sum_reduction and not meta.sync.should:
-            terms = self._first_terms[key] = [] if result.has_reset else self._first_terms.get(key, [])
-            if len(terms) < _FIRST_TERMS:
-                terms.append(value.detach().clone())
+            self._keep_term(key, value, is_first=result.has_reset)
         super().update_metrics(key, value, batch_size)
         if self._is_merged_in_each_step(result):
             cached = result._forward_cache
@@ -128,6 +126,16 @@ class LocalResults(_ResultCollection):
         meta, (name, step_name) = result.meta, self._forked_name(result, True)
         double = getattr(result._forward_cache, "dtype", None) == torch.float64
         return StepKey(name, step_name, meta.reduce_fx.__name__, _members(meta), meta.logger, meta.prog_bar, double)
+
+    def _keep_term(self, key: str, value: Tensor, is_first: bool) -> None:
+        terms = self._terms[key] = [] if is_first else self._terms.get(key, [])
+        terms.append(value.detach().reshape(1).to(terms[0].device if terms else value.device, copy=True))
+        if len(terms) > _LOOSE_TERMS:
+            terms[:] = [torch.cat(terms)]
+
+    def terms_of_sum(self, key: str) -> np.ndarray:
+        """Return each value that this rank has logged in this epoch for a sum without `sync_dist`."""
+        return torch.cat(self._terms[key]).cpu().double().numpy()
 
     def metrics(self, on_step: bool) -> _METRICS:
         if self.before_read is not None:
@@ -212,7 +220,7 @@ class LocalResults(_ResultCollection):
 
     def _entry(self, key: str) -> Entry:
         result, value = self[key], 0.0
-        meta, terms = result.meta, list[float]()
+        meta = result.meta
         weight: float | None = 1
         if result.is_tensor and meta.is_mean_reduction:
             total, weight = floats([result.value, result.cumulated_batch_size])
@@ -220,7 +228,7 @@ class LocalResults(_ResultCollection):
             if weight == 1 and not _is_per_batch(meta) and key not in self._with_batch_size:
                 weight = None
         elif result.is_tensor:
-            value, *terms = floats([result.value, *self._first_terms.get(key, [])])
+            value = result.value.item()
         return Entry(
             name=self._forked_name(result, False)[1],
             reduction=meta.reduce_fx.__name__,
@@ -231,7 +239,6 @@ class LocalResults(_ResultCollection):
             value=value,
             weight=weight,
             options=dataclasses.replace(meta, _sync=_Sync(_should=True)),
-            first_terms=tuple(terms),
         )
 
 

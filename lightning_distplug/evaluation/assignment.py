@@ -71,10 +71,18 @@ class AssignedLoader:
         self.is_even = self.steps_gather = self.steps_need_every_rank = self.has_batches = False
 
     @property
+    def expected_copies(self) -> Sequence[int]:
+        """A number for each rank. Ranks with the same number may load the same samples."""
+        is_shared_out = isinstance(self.loader, StreamShard) or self.shard is not None
+        return self.places if is_shared_out else [0] * len(self.places)
+
+    @property
     def may_have_copies(self) -> bool:
-        if isinstance(self.loader, StreamShard) or self.shard is not None:
-            return len(set(self.places)) < len(self.places)
-        return len(self.places) > 1
+        return len(set(self.expected_copies)) < len(self.places)
+
+    @property
+    def unwrapped_loader(self) -> Any:
+        return self.loader.loader if isinstance(self.loader, StreamShard) else self.loader
 
 
 class Assignment:

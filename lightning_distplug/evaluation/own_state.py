@@ -51,7 +51,8 @@ class OwnState:
         for owner, before in self._summaries:
             values = _values(owner)
             for name, now in _summaries(owner).items():
-                if name not in before or not torch.equal(before[name].cpu().nan_to_num(), now.cpu().nan_to_num()):
+                earlier = before.get(name, torch.zeros_like(now))
+                if not torch.equal(earlier.cpu().nan_to_num(), now.cpu().nan_to_num()):
                     yield owner, name, values[name]
 
 

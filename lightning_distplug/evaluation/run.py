@@ -1,7 +1,7 @@
 """One exact run of an evaluation loop: which part acts at which point of it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -19,10 +19,10 @@ from lightning_distplug.component import Groups
 from lightning_distplug.data.fingerprint import Fingerprint
 from lightning_distplug.data.random_state import RandomState
 from lightning_distplug.data.streams import samples_in
-from lightning_distplug.evaluation.assignment import Assignment
+from lightning_distplug.evaluation.assignment import AssignedLoader, Assignment
 from lightning_distplug.evaluation.buffers import rank_zero_buffers, sync_as_ddp_would, sync_statistics
 from lightning_distplug.evaluation.data_checks import DataChecks
-from lightning_distplug.evaluation.logged_values import EPOCH_VALUES, EvaluationValues
+from lightning_distplug.evaluation.logged_values import EvaluationValues
 from lightning_distplug.evaluation.own_state import warning_of_changes
 from lightning_distplug.evaluation.passes import EvaluationPass
 from lightning_distplug.evaluation.predictions import Predictions
@@ -114,16 +114,21 @@ class ExactEvaluation:
         for each, part in zip(self.passes, assignment.parts, strict=True):
             is_dealt = self._peers.exist and part.shard is not None
             each.fingerprint = Fingerprint() if part.may_have_copies and not is_dealt else None
-        self.same_samples = SameSamples(
-            self.passes, loop.is_sequential, loop.trainer.lightning_module, self._groups.place
+        self.same_samples = self._new_same_samples(
+            list(zip(assignment.parts, self.passes, strict=True)), loop.is_sequential
         )
         return self.passes
+
+    def _new_same_samples(
+        self, loaders: list[tuple[AssignedLoader, EvaluationPass]], is_sequential: bool
+    ) -> SameSamples:
+        return SameSamples(self._loop.trainer, loaders, is_sequential, self._groups.place, self._warn)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         loop, points = self._loop, SyncPoints(self._channel, self._signals)
         self._points, self._stand_ins, self._runs = points, StandIns(loop.trainer), self._runs + 1
-        self.same_samples = SameSamples([], True, loop.trainer.lightning_module, self._groups.place)
+        self.same_samples = self._new_same_samples([], is_sequential=True)
         self._calls = Calls(points, self, self._until_run_ends, self._groups)
         self._peers.align_random_state()
         if self._groups.is_sharded and self._channel.peers:
@@ -136,12 +141,12 @@ class ExactEvaluation:
             self._until_run_ends as stack,
             self._signals.deferred(),
             exact_monai_metrics(),
-            fingerprinted_metrics(lambda metric: self.same_samples.of_metric(metric)),
+            fingerprinted_metrics(lambda metric: self.same_samples.key_of_metric(metric)),
             among(self._calls if self._channel.peers else None),
             watching_gathers(None if self._layers is None else self._layers.before_gather),
         ):
             if isinstance(loop, ObservedEvaluationLoop):
-                self._values = EvaluationValues(loop, points, self._warn, lambda at: self.same_samples.of_loader(at))
+                self._values = EvaluationValues(loop, points, self._warn, lambda: self.same_samples)
                 stack.callback(setattr, loop.results, "before_read", None)
             try:
                 yield
@@ -185,8 +190,8 @@ class ExactEvaluation:
         self._batch = spare(batch) if self._calls.sees_raw_calls or self._layers else None
         self._meet_for_step()
         self._show_step(loader, step + 1)
-        self.same_samples.start_loader(loader)
         if self._values is not None:
+            self.same_samples.start_loader(loader)
             planned = () if part.shard is None or not part.shard.yields_lists else part.shard.planned()
             samples = len(planned[step]) if step < len(planned) else samples_in(batch, part.loader)
             self._values.before_step(loader, samples)
@@ -265,9 +270,9 @@ class ExactEvaluation:
         if self._predictions is not None:
             self._predictions.join([each for _, each in reports.values()])
 
-    def after_epoch_end_hooks(self) -> None:
+    def epoch_end_hooks(self) -> AbstractContextManager[None]:
         assert self._values is not None
-        self._points.wait_for_all(EPOCH_VALUES, self._values.unmerged_keys())
+        return self._values.epoch_end_hooks(self._calls)
 
     def _watch_calls_if_uneven(self) -> None:
         if self._channel.peers and not all(part.is_even for part in self._assignment.parts):

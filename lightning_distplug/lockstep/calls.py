@@ -83,6 +83,11 @@ class Calls:
             self.sees_raw_calls = True
             self._until_run_ends.enter_context(watching_raw_calls())
 
+    @property
+    def count(self) -> int:
+        """A number that rises with each collective, be it ours or torch's."""
+        return self._points.rounds + self._count()
+
     def start_steps(self) -> None:
         self._count_before_steps = self._count()
 

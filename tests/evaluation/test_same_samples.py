@@ -1,5 +1,7 @@
 """Ranks that hold the same samples count once, and their data is left alone."""
 
+from collections import UserList
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -57,7 +59,11 @@ def check_counts(name, data, samples, strategy="distplug", **options):
     trainer = make_trainer(strategy, callbacks=[outputs, dp.WriteOutputs(name, "validate")], **options)
     with warnings_given() as warned:
         (scores,) = trainer.validate(model, data, verbose=False)
-    assert (scores, warned) == (dict.fromkeys(["metric", "unsynced", "synced_epoch"], samples), []), name
+    assert (scores, warned) == (dict.fromkeys(["metric", "unsynced", "synced_epoch"], samples), []), (
+        name,
+        scores,
+        warned,
+    )
     assert_same([outputs.outputs, dp.read_outputs(name)], [[embedded(samples)]] * 2, name)
     assert len(on_disk(name)) == samples
     return sorted(model.rows)
@@ -121,6 +127,73 @@ def test_ranks_that_make_something_else_of_the_same_samples_all_count():
         return sum("the same samples" in each for each in warned)
 
     assert run_ranks(2, check) == [4, 0]
+
+
+class Rollouts(pl.LightningModule):
+    """Uses its batches as a step counter. Of 8 attempts on two ranks, 5 succeed."""
+
+    def __init__(self, keep):
+        super().__init__()
+        self.kept, self.attempts, self.count = keep(self, tm.SumMetric()), tm.SumMetric(), 0
+
+    def validation_step(self, batch, batch_idx):
+        success = float(batch_idx < 2 + self.global_rank)
+        self.attempts.update(1)
+        self.log("logged attempts", 1.0, reduce_fx="sum", sync_dist=True)
+        self.log("unsynced attempts", 1.0, reduce_fx="sum")
+        if self.kept is None:
+            self.count += success
+        else:
+            self.kept().update(success)
+
+    def on_validation_epoch_end(self):
+        successes = self.all_gather(self.count).sum() if self.kept is None else self.kept().compute()
+        self.log("rate", successes / self.attempts.compute())
+
+
+def in_a_submodule(module, metric):
+    module.successes = metric
+    return lambda: metric
+
+
+def in_a_dict(module, metric):
+    module.by_name = {"successes": [metric]}
+    return lambda: metric
+
+
+def in_a_number(module, metric):
+    return None
+
+
+def test_a_loader_counts_once_for_all_its_results_or_for_none():
+    def scores(strategy):
+        return [
+            make_trainer(strategy, **OWN).validate(Rollouts(keep), data, verbose=False)[0]
+            for keep in (in_a_submodule, in_a_dict, in_a_number)
+            for data in (range(4), DataLoader(range(4)))
+        ]
+
+    for ours, stock in run_ranks(2, lambda: (scores("distplug"), scores("ddp"))):
+        assert ours == stock == [{"rate": 0.625, "logged attempts": 8, "unsynced attempts": 4}] * 6
+
+
+def test_what_is_no_dataloader_or_cannot_be_found_counts_as_under_stock():
+    def check(strategy):
+        outside = tm.SumMetric()
+
+        class Hiding(Totals):
+            def on_validation_epoch_end(self):
+                outside.update(1)
+                self.log("outside", outside.compute())
+
+        with warnings_given() as warned:
+            (listed,) = make_trainer(strategy).validate(Totals(), UserList(torch.arange(8).split(4)), verbose=False)
+            (hidden,) = make_trainer(strategy).validate(Hiding(), DataLoader(Counting(8), 4), verbose=False)
+        return listed, hidden["outside"], warned
+
+    ours, stock = run_ranks(2, lambda: (check("distplug"), check("ddp")))[0]
+    assert ours[:2] == stock[:2] == ({"metric": 16, "unsynced": 8, "synced_epoch": 16}, 2)
+    assert "come from a DataLoader" in ours[2][0] and "A SumMetric still counts" in ours[2][1]
 
 
 def test_augmented_copies_are_named():

@@ -12,8 +12,10 @@ from torch.utils.data import DataLoader
 from torchmetrics.functional.classification import binary_average_precision
 
 import lightning_distplug as dp
+from tests.evaluation.scoring import make_trainer, warnings_given
 from tests.hardware import Hardware
 from tests.marks import exhaustive
+from tests.ranks import run_ranks
 from tests.stock import idioms
 from tests.stock.three_ways import Case, three_ways
 
@@ -181,3 +183,54 @@ def test_random_modules(ranks):
         size = draw.randint(1, 7)
         cases[str((parts, len(values), size))] = Case(partial(Assembled, *parts), partial(DataLoader, values), size)
     three_ways(Hardware(), ranks, cases)
+
+
+def test_a_sum_that_differs_only_in_a_late_step_is_added_up():
+    class Errors(pl.LightningModule):
+        def validation_step(self, batch):
+            everyones = self.all_gather(batch).flatten()
+            self.log("errors", (batch >= 585).sum().float(), reduce_fx="sum")
+            self.log("global", (everyones >= 585).sum().float(), reduce_fx="sum")
+
+    case = Case(Errors, partial(DataLoader, torch.arange(600.0)), 1)
+    one, ours, (warned,) = three_ways(Hardware(), 2, {"late": case})["late"]
+    assert ours == one == {"errors": 15, "global": 15}
+    assert "'global'" in warned
+
+
+def test_sums_that_would_count_each_rank_twice_are_named():
+    class ReducingAgain(pl.LightningModule):
+        def validation_step(self, batch):
+            self.log("count", float(len(batch)), reduce_fx="sum")
+
+        def on_validation_epoch_end(self):
+            total = self.trainer.strategy.reduce(self.trainer.callback_metrics["count"].clone(), reduce_op="sum")
+            self.log("total", total)
+
+    class Listing(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.rows = []
+
+        def validation_step(self, batch):
+            self.rows.extend(batch.tolist())
+            _reduced(batch)
+
+        def on_validation_epoch_end(self):
+            self.log("median", torch.tensor(self.rows).median())
+            self.log("synced median", torch.tensor(self.rows).median(), sync_dist=True)
+            self.log("rows", float(len(self.rows)), reduce_fx="sum", sync_dist=True)
+
+    def run(module, *callbacks):
+        with warnings_given() as warned:
+            trainer = make_trainer(callbacks=list(callbacks))
+            (scores,) = trainer.validate(module(), DataLoader(torch.arange(9.0), 4), verbose=False)
+        return scores, warned
+
+    first, second = run_ranks(2, lambda: (run(ReducingAgain), run(Listing), run(Listing, dp.GatherLists(["rows"]))))
+    (_, (again,)), (_, own_lists), (scores, (summed,)) = first
+    assert "'count'" in again and "reduces it again" in again
+    assert any("'median'" in each and "GatherLists" in each for each in own_lists)
+    assert scores["median"] == scores["synced median"] == run(Listing)[0]["median"] == 4
+    assert "'rows'" in summed and "global already" in summed
+    assert [len(warned) for _, warned in second] == [0, 1, 0]  # the stand-in's list is named, unless it is gathered
