@@ -24,6 +24,7 @@ from lightning_distplug.data.streams import StreamShard
 from lightning_distplug.evaluation.data_checks import DataChecks
 from lightning_distplug.evaluation.dealing import Dealer, keeps_loaders_aligned
 from lightning_distplug.evaluation.lengths import usable_lengths
+from lightning_distplug.evaluation.loader_changes import LoaderChanges
 from lightning_distplug.evaluation.views import view_of
 
 _CALL = "exact evaluation"
@@ -55,6 +56,7 @@ class AssignedLoader:
         wanted: How many of one device's batches are to be seen, if that is known.
         is_even: Whether all ranks have as many batches, of the same sizes, as far as is known.
         lengths: Of its samples, if the batches are made by them.
+        changes: What the user sets on a loader that has a `shard`.
         other_end: Set until the ranks have decided whether to use it.
         steps_gather: Whether its steps have been seen to move rows between the ranks.
         steps_need_every_rank: Whether its steps have been seen to make a call for which a rank would stand in.
@@ -67,6 +69,7 @@ class AssignedLoader:
         self.wanted: int | None = None
         self.other_end: OtherEnd | None = None
         self.lengths: np.ndarray | None = None
+        self.changes: LoaderChanges | None = None
         self.batches_before = 0
         self.is_even = self.steps_gather = self.steps_need_every_rank = self.has_batches = False
 
@@ -147,6 +150,7 @@ class Assignment:
                 part.is_even &= part.lengths is None
         for index, part in enumerate(self.parts):
             self._show_count(index, part)
+            part.changes = None if part.shard is None else LoaderChanges(part.shard, loaders[index])
         return loaders
 
     def release(self) -> None:

@@ -37,8 +37,14 @@ class EvaluationPass:
             raise TypeError("The sampler has no length.")
         return steps
 
+    def follow_changes(self) -> None:
+        """Take over what the user has set on the loader, such as another `collate_fn`."""
+        if self._part.changes is not None:
+            self._part.changes.apply_to(self.loader)
+
     def __iter__(self) -> Iterator[Any]:
         self._on_start(self._index)
+        self.follow_changes()
         batches = self._planned(iter(self.loader)) if self.is_planned else iter(self.loader)
         return batches if self.fingerprint is None else map(self._seen, batches)
 

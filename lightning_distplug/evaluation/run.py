@@ -110,6 +110,8 @@ class ExactEvaluation:
             EvaluationPass(assignment, index, loader, self._before_loader, self._before_end)
             for index, loader in enumerate(loaders)
         ]
+        for each in self.passes:
+            each.follow_changes()  # before the batches are planned
         assignment.start_run()
         for each, part in zip(self.passes, assignment.parts, strict=True):
             is_dealt = self._peers.exist and part.shard is not None

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics as tm
-from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, Subset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler, Subset
 from torchmetrics.functional.classification import multiclass_f1_score
 
 import lightning_distplug as dp
@@ -165,6 +165,66 @@ def test_the_validation_loader_can_be_iterated_before_the_first_validation():
         return sorted(dp.gather(model.early))
 
     assert run_ranks(2, lambda: (fit(16), fit(15))) == [(list(range(16)), list(range(15)))] * 2
+
+
+def set_the_collate_function(module, epoch):
+    module.trainer.val_dataloaders.collate_fn = lambda rows: torch.stack(rows) + 100 * epoch
+
+
+def set_it_on_the_users_own_loader(module, epoch):
+    module.loader.collate_fn = lambda rows: torch.stack(rows) + 100 * epoch
+
+
+def set_an_attribute_of_a_subclass(module, epoch):
+    module.trainer.val_dataloaders.shift = 100 * epoch
+
+
+def set_the_batch_size(module, epoch):
+    module.trainer.val_dataloaders.batch_sampler.batch_size = 2 * epoch
+
+
+def test_what_a_hook_sets_on_the_validation_loader_takes_effect():
+    class Shifting(DataLoader):
+        shift = 0
+
+        def __iter__(self):
+            return (batch + self.shift for batch in super().__iter__())
+
+    class Changing(pl.LightningModule):
+        def __init__(self, change):
+            super().__init__()
+            self.change, self.weight, self.seen = change, torch.nn.Parameter(torch.zeros(())), []
+
+        def val_dataloader(self):
+            data, kind = torch.arange(8.0), Shifting if self.change is set_an_attribute_of_a_subclass else DataLoader
+            # Stock DDP keeps the user's very loader only if it has a distributed sampler.
+            is_kept = dist.is_initialized() and self.change is set_it_on_the_users_own_loader
+            self.loader = kind(data, 2, sampler=DistributedSampler(data, shuffle=False) if is_kept else None)
+            return self.loader
+
+        def on_train_epoch_start(self):
+            self.change(self, self.current_epoch + 1)
+
+        def training_step(self, batch):
+            return self.weight * 1
+
+        def validation_step(self, batch):
+            if not self.trainer.sanity_checking:
+                self.seen += [(sample, len(batch)) for sample in batch.tolist()]
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def seen(strategy):
+        changes = set_the_collate_function, set_it_on_the_users_own_loader, set_an_attribute_of_a_subclass
+        models = [Changing(change) for change in (*changes, set_the_batch_size)]
+        for model in models:
+            make_trainer(strategy, max_epochs=2).fit(model, DataLoader(range(2)))
+        return [sorted(dp.gather(model.seen)) for model in models]
+
+    one_device = seen("one device")
+    assert [rows[-1] for rows in one_device] == [(207, 2)] * 3 + [(7, 4)]
+    assert run_ranks(2, lambda: (seen("distplug"), seen("ddp"))) == [(one_device, one_device)] * 2
 
 
 def test_a_stand_in_updates_no_metric_and_names_what_it_changed():
