@@ -173,7 +173,8 @@ class EpochValues:
             self._warn(
                 f"Several ranks hold the same samples, and {entry.name!r} adds up all of them, as under stock DDP. "
                 "They count once only if they come from a DataLoader and all results are the same on every rank. If it "
-                "should count each sample once, shard the data or leave out `sync_dist`."
+                "should count each sample once, shard the data, as `shard_streams=True` does for a stream, or leave "
+                "out `sync_dist`."
             )
         return {rank: parts[rank] for rank in counted}
 

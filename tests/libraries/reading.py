@@ -18,12 +18,12 @@ class Reader(pl.LightningModule):
         self.log("samples", float(len(ids)), reduce_fx="sum", sync_dist=True)
 
 
-def read(loader, use_distributed_sampler=True, **options):
-    """Return the samples that all ranks saw, sorted, and rank 0's warnings. Each must have counted once."""
+def read(loader, use_distributed_sampler=True, times=1, **options):
+    """Return the samples that all ranks saw, sorted, and rank 0's warnings. Each must have counted `times`."""
     model = Reader()
     trainer = make_trainer(dp.DistPlugStrategy(**options), use_distributed_sampler=use_distributed_sampler)
     with warnings_given() as warned:
         (scores,) = trainer.validate(model, loader, verbose=False)
     ids = sorted(dp.gather(model.ids))
-    assert scores["samples"] == len(set(ids))
+    assert scores["samples"] == times * len(set(ids))
     return ids, dp.gather([warned])[0]

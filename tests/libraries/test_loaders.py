@@ -104,7 +104,8 @@ def test_pyg():
         graphs = [data.Data(x=torch.ones(each + 1, 2), id=torch.tensor([each])) for each in range(11)]
         prefetched = loader.PrefetchLoader(loader.DataLoader(graphs, 2), torch.device("cpu"))
         assert read(loader.DataLoader(graphs, 2)) == (list(range(11)), [])
-        assert read(prefetched) == (sorted([*range(11)] * 2), [])
+        ids, (warning,) = read(prefetched, times=2)  # it is no DataLoader, so it counts as under stock DDP
+        assert ids == sorted([*range(11)] * 2) and "the same samples" in warning
         ids, warned = read(prefetched, shard_streams=True)
         assert (sorted(ids), warned) == (list(range(11)), [])
 
