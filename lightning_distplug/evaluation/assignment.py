@@ -23,19 +23,12 @@ from lightning_distplug.data.shard import Shard, original_of, sampler_of, shard_
 from lightning_distplug.data.streams import StreamShard
 from lightning_distplug.evaluation.data_checks import DataChecks
 from lightning_distplug.evaluation.dealing import Dealer, keeps_loaders_aligned
+from lightning_distplug.evaluation.last_batches import OtherEnd, SeenCalls, cut_last_batches
 from lightning_distplug.evaluation.lengths import usable_lengths
 from lightning_distplug.evaluation.loader_changes import LoaderChanges
 from lightning_distplug.evaluation.views import view_of
 
 _CALL = "exact evaluation"
-
-
-class OtherEnd(NamedTuple):
-    """Other batches for the end of a loader, in case its first steps show that the module needs them."""
-
-    first_step: int  # every rank has a batch for each earlier step
-    batches: Batches
-    needs_a_gather: bool  # if false, any call for which a rank would stand in is reason enough
 
 
 class _Share(NamedTuple):
@@ -58,8 +51,6 @@ class AssignedLoader:
         lengths: Of its samples, if the batches are made by them.
         changes: What the user sets on a loader that has a `shard`.
         other_end: Set until the ranks have decided whether to use it.
-        steps_gather: Whether its steps have been seen to move rows between the ranks.
-        steps_need_every_rank: Whether its steps have been seen to make a call for which a rank would stand in.
     """
 
     def __init__(self, loader: Any, shard: Shard | None) -> None:
@@ -71,7 +62,8 @@ class AssignedLoader:
         self.lengths: np.ndarray | None = None
         self.changes: LoaderChanges | None = None
         self.batches_before = 0
-        self.is_even = self.steps_gather = self.steps_need_every_rank = self.has_batches = False
+        self.is_even = self.has_batches = False
+        self.seen_calls = SeenCalls()
 
     @property
     def expected_copies(self) -> Sequence[int]:
@@ -195,7 +187,7 @@ class Assignment:
         part = self.parts[index]
         assert part.shard is not None and part.shard.batches is not None and part.other_end is not None
         end, part.other_end, batches = part.other_end, None, part.shard.batches
-        if is_needed := part.steps_gather or (part.steps_need_every_rank and not end.needs_a_gather):
+        if is_needed := part.seen_calls.call_for(end):
             part.shard.first, batches = end.first_step, [*batches[: end.first_step], *end.batches]
         self._set_batches(index, batches)
         return is_needed
@@ -242,6 +234,8 @@ class Assignment:
         by_place = dict(zip(part.places, share(self._channel, _CALL, own), strict=True))
         shares = [by_place[place] for place in sorted(by_place)]
         if shard.is_own_share:
+            if self._is_left_to_lightning(shard) and len({pickle.dumps(each) for each in shares}) == 1:
+                shares = plan.in_turn(shares[0], len(shares))  # the sampler has a `rank`, but does not shard by it
             shares = self._checks.each_once(index, shard, shares)
             shares = shares if self._channel.me else [shard.select(each) for each in shares]
         elif sorted(itertools.chain(*itertools.chain(*shares))) != list(range(len(shard.inner_sampler))):
@@ -249,6 +243,11 @@ class Assignment:
         elif dealer.is_sanity_check:
             shares = [each[: int(min(self._most_steps, len(each)))] for each in shares]
         return plan.with_even_end(shares) if self._layout == "global" and shard.yields_lists else shares
+
+    def _is_left_to_lightning(self, shard: Shard) -> bool:
+        """Return whether stock DDP would share out what the loader's sampler yields."""
+        is_distributed = isinstance(shard.inner_sampler, torch.utils.data.DistributedSampler)
+        return shards_data(self._loop.trainer) and not is_distributed
 
     def _runs_rebuilt_sampler(self, part: AssignedLoader, is_sanity_check: bool) -> bool:
         """Stock DDP builds the user's batch sampler anew on each rank. If cut short, that has other samples."""
@@ -275,50 +274,12 @@ class Assignment:
         assert part.shard is not None
         other_ends: Sequence[OtherEnd | None] = [None] * len(shares)
         shard = part.shard
-        may_cut = self._layout == "auto" and self._loop.is_sequential and shard.yields_lists and not shard.drop_last
-        if may_cut and plan.has_unequal_last_step(shares):
-            shares, other_ends = self._with_last_step_cut(part, shares)
+        if self._layout == "auto" and self._loop.is_sequential and shard.yields_lists and not shard.drop_last:
+            padded_batch_size = None if self._loop.trainer.predicting else shard.batch_size
+            shares, other_ends = cut_last_batches(shares, part.seen_calls, self.plans_lazily, padded_batch_size)
         starts = list(itertools.accumulate(map(len, shares), initial=0))
         is_even = plan.is_even(shares, shard.yields_lists)
         return [_Share(shares[at], other_ends[at], starts[at], is_even) for at in part.places]
-
-    def _with_last_step_cut(
-        self, part: AssignedLoader, shares: list[Batches]
-    ) -> tuple[list[Batches], Sequence[OtherEnd | None]]:
-        """Return each rank's batches and other end, for a loader whose last step has unequal sizes.
-
-        A step that gathers may count on equal sizes, as a contrastive loss does that finds its labels with
-        `rank * len(z)`. Any other module gets stock DDP's batches, if an earlier step can show that it is one.
-        """
-        assert part.shard is not None
-        last, batch_size, no_other_ends = len(shares[0]) - 1, part.shard.batch_size, [None] * len(shares)
-
-        def ending_with(ends: list[Batches]) -> list[Batches]:
-            return [[*share[:last], *end] for share, end in zip(shares, ends, strict=True)]
-
-        def other_ends(step: int, needs_a_gather: bool) -> list[OtherEnd]:
-            return [OtherEnd(step, end, needs_a_gather) for end in plan.end_for_stand_ins(shares, step)]
-
-        if part.steps_gather:
-            return ending_with(plan.end_for_stand_ins(shares, last)), no_other_ends
-        # Stock DDP does not pad in predict, and a batch sampler of the user's own groups its samples on purpose.
-        stock_pads = batch_size is not None and not self._loop.trainer.predicting
-        if self.plans_lazily and last > 1 and stock_pads and any(len(share[-1]) == 1 for share in shares):
-            # Under stock DDP that batch has two samples, and `squeeze()` keeps its first dimension.
-            return list(map(plan.without_last_single, shares)), other_ends(last - 1, needs_a_gather=True)
-        if self.plans_lazily and last > 0:
-            return shares, other_ends(last, needs_a_gather=True)
-        if batch_size is None or not stock_pads:
-            return shares, no_other_ends
-        # No earlier step can tell, so the next one must suit any module.
-        if self.plans_lazily and all(shares) and (size := len(shares[-1][0]) - 2) >= 2:
-            shares = [[batch[:size], batch[size:]] for (batch,) in shares]
-            return shares, other_ends(1, needs_a_gather=True)
-        if part.steps_need_every_rank:
-            return ending_with(plan.end_for_stand_ins(shares, last)), no_other_ends
-        shares = ending_with(plan.equal_end(shares, batch_size))
-        can_ask_after_one_step = self.plans_lazily and all(shares) and len(shares[0]) > 1
-        return shares, other_ends(1, needs_a_gather=False) if can_ask_after_one_step else no_other_ends
 
     def _combined_steps(self) -> int | None:
         """Return one device's step count if each step has a batch of every loader, and they must be kept aligned."""

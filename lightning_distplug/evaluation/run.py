@@ -22,6 +22,7 @@ from lightning_distplug.data.streams import samples_in
 from lightning_distplug.evaluation.assignment import AssignedLoader, Assignment
 from lightning_distplug.evaluation.buffers import rank_zero_buffers, sync_as_ddp_would, sync_statistics
 from lightning_distplug.evaluation.data_checks import DataChecks
+from lightning_distplug.evaluation.last_batches import SeenCalls
 from lightning_distplug.evaluation.logged_values import EvaluationValues
 from lightning_distplug.evaluation.own_state import warning_of_changes
 from lightning_distplug.evaluation.passes import EvaluationPass
@@ -158,8 +159,18 @@ class ExactEvaluation:
             else:
                 points.wait_for_all()
                 self._reshard()
+                self._warn_of_gathered_objects()
             finally:
                 points.position, self._batch = SyncPosition(Stage.AFTER_STEPS), None
+
+    def _warn_of_gathered_objects(self) -> None:
+        lack_padding = any(part.shard is not None and not part.is_even for part in self._assignment.parts)
+        if self._calls.hooks_gathered_objects and lack_padding and not self._loop.trainer.predicting:
+            self._warn(
+                "A hook has gathered objects with torch.distributed. Exact evaluation does not pad the data, so the "
+                "ranks' lists of results may differ in length, and interleaving them with `zip` would lose the last "
+                "rows. `lightning_distplug.gather` joins such lists, and `GatherOutputs` gives the dataset's order."
+            )
 
     def before_start_hooks(self) -> None:
         trainer: Any = self._loop.trainer
@@ -290,8 +301,10 @@ class ExactEvaluation:
 
     def _note_calls(self, index: int) -> None:
         part = self._assignment.parts[index]
-        part.steps_gather |= index in self._calls.loaders_that_gather
-        part.steps_need_every_rank |= index in self._calls.loaders_that_need_every_rank
+        part.seen_calls = SeenCalls(
+            gather=part.seen_calls.gather or index in self._calls.loaders_that_gather,
+            need_every_rank=part.seen_calls.need_every_rank or index in self._calls.loaders_that_need_every_rank,
+        )
 
     def _close_loaders_before(self, end: int) -> None:
         loop, points = self._loop, self._points

@@ -101,6 +101,8 @@ def _apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
         return _joined_by_rank(args[0] if args else kwargs["tensors"], first)
     try:
         result = call(_plain)
+    except torch.OutOfMemoryError:
+        raise
     except (RuntimeError, IndexError) as error:
         raise _refusal(f"`{name}`", first) from error
     if not first.is_joined:

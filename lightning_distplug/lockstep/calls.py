@@ -18,7 +18,7 @@ from lightning_distplug.collectives.participants import Kind
 from lightning_distplug.compat.raw_calls import BATCH_OF_PAIRS, describe, is_pairwise, watching_raw_calls
 from lightning_distplug.compat.sharded import own_collective_count
 from lightning_distplug.component import Groups
-from lightning_distplug.lockstep.sync_points import SyncPoints, SyncPosition
+from lightning_distplug.lockstep.sync_points import Stage, SyncPoints, SyncPosition
 
 _STOCK = "set `DistPlugStrategy(exact_eval=False)` to pad the data as stock DDP does"
 _FIX = (
@@ -30,6 +30,7 @@ _STEP = "a step"
 _AMONG_REAL_STEPS = "between ranks with a batch"
 _SCALARS = "scalars"  # `self.all_gather` of single numbers, for which the sizes of the batches do not matter
 _NEED_EVERY_RANK = ("gather", _SCALARS, "metric")
+_GATHERS_OBJECTS = re.compile(r"(all_?)?gather of \(\d+,\) uint8")  # as torch sends their pickles
 _MOVES_ROWS = re.compile(rf"gather|shuffle|all_?to_?all|{BATCH_OF_PAIRS}")
 
 # The group's ranks, or `None` for all; the call's kind, or torch's method with its shapes; whether it is torch's.
@@ -52,6 +53,7 @@ class Calls:
         self.gathered_unevenly = False  # whether some rank had no batch for a step that gathered
         self.loaders_that_gather: set[int] = set()  # their steps may count on equal batch sizes
         self.loaders_that_need_every_rank: set[int] = set()
+        self.hooks_gathered_objects = False  # with torch's own calls, after the steps
         self._moved_data = False
         self._count_before_steps = 0
         self._stood_in_at: tuple[int, int] | None = None
@@ -165,6 +167,7 @@ class Calls:
                 made = {rank: present[rank] for rank in members or present}
                 names = {rank: theirs if is_torchs else "a gather" for rank, (_, theirs, is_torchs) in made.items()}
                 require_same("The torch.distributed call in evaluation", names, _FIX)
+                self.hooks_gathered_objects |= here.stage == Stage.AFTER_STEPS and bool(_GATHERS_OBJECTS.match(name))
             # Outside the steps, leaving out a rank that has data would give a wrong number.
             elif not here.is_among_steps and (missed := [rank for rank in absent if notes[rank].steps]):
                 raise CollectiveError(

@@ -13,7 +13,8 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, DistributedSampler
 
 import lightning_distplug as dp
-from lightning_distplug.data.plan import as_stock, end_for_stand_ins, equal_end, has_unequal_last_step, strided
+from lightning_distplug.data.plan import as_stock, equal_end, has_unequal_last_step, strided
+from lightning_distplug.evaluation.last_batches import SeenCalls, cut_last_batches
 from tests.evaluation.loaders import KINDS
 from tests.evaluation.scoring import Samples, evaluate, loader, make_trainer
 from tests.ranks import run_ranks
@@ -114,16 +115,24 @@ def test_an_equal_end_has_equal_sizes_and_no_needless_batch_of_one(count, ranks,
     assert is_needed or all(len(batch) > 1 for own in ends for batch in own)
 
 
-@given(st.integers(1, 90), st.integers(2, 9), st.integers(1, 7))
-def test_stand_ins_fill_the_places_of_stocks_padding(count, ranks, size):
-    shares = as_stock(range(count), ranks, size)
-    last = len(shares[0]) - 1
-    for rank, end in enumerate(ends := end_for_stand_ins(shares, last)):
-        own = [sample for batch in [*shares[rank][:last], *end] for sample in batch]
-        assert own == list(range(rank, count, ranks))
-    steps = [[len(batch or ()) for batch in step] for step in itertools.zip_longest(*ends)]
-    assert all(len(set(sizes) - {0}) == 1 and sizes[0] <= size for sizes in steps)
-    assert sum(sizes[0] * sizes.count(0) for sizes in steps) == -count % ranks
+@settings(max_examples=500)
+@given(st.integers(1, 90), st.integers(2, 6), st.integers(1, 9), st.sampled_from(["nothing", "all-reduce", "gather"]))
+def test_stand_ins_repeat_no_more_than_stocks_padding(count, ranks, size, call):
+    seen = SeenCalls(gather=call == "gather", need_every_rank=call != "nothing")
+    shares, other_ends = cut_last_batches(as_stock(range(count), ranks, size), SeenCalls(), True, size)
+    shares = [
+        [*own[: end.first_step], *end.batches] if end and seen.call_for(end) else own
+        for own, end in zip(shares, other_ends, strict=True)
+    ]
+    samples = [[sample for batch in own for sample in batch] for own in shares]
+    in_turn = [each for turn in itertools.zip_longest(*samples) for each in turn if each is not None]
+    assert in_turn == list(range(count))
+    steps = [[len(batch or ()) for batch in step] for step in itertools.zip_longest(*shares)]
+    assert all(0 < max(sizes) <= size for sizes in steps)
+    if seen.need_every_rank:
+        assert sum(sizes[0] * sizes.count(0) for sizes in steps) <= -count % ranks
+    if seen.gather:
+        assert all(len(set(sizes) - {0}) == 1 for sizes in steps)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -167,6 +167,17 @@ def test_the_validation_loader_can_be_iterated_before_the_first_validation():
     assert run_ranks(2, lambda: (fit(16), fit(15))) == [(list(range(16)), list(range(15)))] * 2
 
 
+def test_a_sampler_that_has_a_rank_but_does_not_shard_is_shared_out():
+    class Ranked(SequentialSampler):
+        rank = 0
+
+    def total(strategy):
+        model, data = Keeping(lambda module, rows: dp.gather(rows).sum()), torch.arange(12.0)
+        return make_trainer(strategy).validate(model, DataLoader(data, 4, sampler=Ranked(data)), verbose=False)
+
+    assert run_ranks(2, lambda: (total("distplug"), total("ddp"))) == [(total("one device"),) * 2] * 2
+
+
 def set_the_collate_function(module, epoch):
     module.trainer.val_dataloaders.collate_fn = lambda rows: torch.stack(rows) + 100 * epoch
 
