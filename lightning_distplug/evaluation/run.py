@@ -213,6 +213,8 @@ class ExactEvaluation:
 
     def _show_step(self, loader: int, step: int) -> None:
         """Keep the progress bar's total right. It reads that at the first step, and the count may grow later."""
+        if not self._loop.is_sequential:  # combined loaders have a count each, and none is the number of steps
+            return
         counts = self._loop.batch_counts
         shard = self._assignment.parts[loader].shard
         steps = step if shard is None else max(step, len(shard.planned()))

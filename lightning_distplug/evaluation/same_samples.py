@@ -11,6 +11,7 @@ from typing import Any
 import lightning.pytorch as pl
 from torch import nn
 from torch.utils.data import DataLoader
+from torchmetrics import MetricCollection
 
 from lightning_distplug.collectives.agreement import preparing, share
 from lightning_distplug.collectives.channel import Channel
@@ -45,6 +46,7 @@ class SameSamples:
         self._counted_once: dict[int, Hashable] = {}  # this rank's key, for each loader that has copies
         self._updated_by: dict[int, set[int]] = {}  # the loaders that have updated each metric, by its `id`
         self._updates: dict[int, int | None] = {}  # each metric's count, when a loader last started or ended
+        self._collections: dict[int, list[Any]] = {}  # the members of the `MetricCollection` that a metric is in
         self._running: int | None = None
         self._state_before: OwnState | None = None
 
@@ -52,7 +54,7 @@ class SameSamples:
         """Call this before each step. It acts before a loader's first."""
         if index != self._running and any(self._fingerprints):
             self._running, self._state_before = index, OwnState(self._trainer)
-            self._updates = {id(metric): _update_count(metric) for metric in self._metrics()}
+            self._find_metrics()
 
     def end_loader(
         self, index: int, batches: Sequence[Hashable], logged: Callable[[], dict[str, float]], channel: Channel
@@ -96,7 +98,7 @@ class SameSamples:
     def key_of_metric(self, metric: object) -> Hashable:
         if not self._counted_once:
             return self._place
-        if id(metric) in self._updates and self._updates[id(metric)] == _update_count(metric):
+        if id(metric) in self._updates and self._updates[id(metric)] == self._update_count(metric):
             return self._key(sorted(self._updated_by.get(id(metric), ())))
         if self._running is None:
             self._warn(
@@ -115,18 +117,26 @@ class SameSamples:
         """Return the loaders whose batches the steps of loader `index` get."""
         return [index] if index is not None and self._is_sequential else range(len(self._parts))
 
-    def _metrics(self) -> list[Any]:
-        found = {id(each): each for each in _reachable(self._trainer) if is_metric(each)}
-        return list(found.values())
+    def _find_metrics(self) -> list[Any]:
+        """Return the metrics of the module and the callbacks, and note how often each has been updated."""
+        found = {id(each): each for each in _reachable(self._trainer)}.values()
+        collections = [list(filter(is_metric, each.modules())) for each in found if isinstance(each, MetricCollection)]
+        self._collections = {id(metric): members for members in collections for metric in members}
+        metrics = list(filter(is_metric, found))
+        self._updates = {id(metric): self._update_count(metric) for metric in metrics}
+        return metrics
+
+    def _update_count(self, metric: object) -> int | None:
+        """Of metrics that share their states, a collection updates only one, and gives the others its count later."""
+        if members := self._collections.get(id(metric)):
+            return max(member.update_count for member in members)
+        return getattr(metric, "update_count", None)
 
     def _note_updates(self, index: int) -> list[Any]:
         """Return the metrics that the loader has updated. MONAI's do not count their updates, so all may have been."""
-        has_run, self._running = self._running == index, None
-        metrics, before = self._metrics(), self._updates
-        self._updates = {id(metric): _update_count(metric) for metric in metrics}
-        updated = [
-            each for each in metrics if _update_count(each) is None or _update_count(each) != before.get(id(each), 0)
-        ]
+        has_run, self._running, before = self._running == index, None, self._updates
+        metrics, now = self._find_metrics(), self._updates
+        updated = [each for each in metrics if now[id(each)] is None or now[id(each)] != before.get(id(each), 0)]
         for metric in updated if has_run else ():
             self._updated_by.setdefault(id(metric), set()).add(index)
         return updated
@@ -139,10 +149,6 @@ class SameSamples:
             for owner, _, value in self._state_before.changes()
             if isinstance(owner, nn.Module)
         ]
-
-
-def _update_count(metric: object) -> int | None:
-    return getattr(metric, "update_count", None)
 
 
 def _reachable(trainer: pl.Trainer) -> Iterator[Any]:

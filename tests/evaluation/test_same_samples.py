@@ -177,6 +177,24 @@ def test_a_loader_counts_once_for_all_its_results_or_for_none():
         assert ours == stock == [{"rate": 0.625, "logged attempts": 8, "unsynced attempts": 4}] * 6
 
 
+def test_the_metrics_of_a_collection_count_once_together():
+    class Collecting(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.metrics = tm.MetricCollection({"first": tm.SumMetric(), "second": tm.SumMetric()})
+
+        def validation_step(self, ids):
+            self.metrics.update(len(ids))
+
+        def on_validation_epoch_end(self):
+            self.log_dict(self.metrics.compute())
+
+    def scores():
+        return make_trainer().validate(Collecting(), DataLoader(Counting(12), 4), verbose=False)
+
+    assert run_ranks(2, scores) == [scores()] * 2 == [[{"first": 12, "second": 12}]] * 2
+
+
 def test_what_is_no_dataloader_or_cannot_be_found_counts_as_under_stock():
     def check(strategy):
         outside = tm.SumMetric()
