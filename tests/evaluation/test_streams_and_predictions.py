@@ -45,7 +45,10 @@ def test_a_stream_that_every_rank_reads_whole_counts_once_or_is_sharded():
     results, oracle = run_ranks(3, run), evaluate(streams)
     assert sorted(seen([each for each, _, _ in results])) == seen([oracle])
     assert [each["metrics"] for each, _, _ in results] == [pytest.approx(oracle["metrics"], abs=1e-5)] * 3
-    assert [each for _, each, _ in results] == [(pytest.approx(oracle["metrics"], abs=1e-5), [])] * 3
+    # The generator is no DataLoader, so it counts on every rank, as under stock DDP.
+    as_stock = {**oracle["metrics"], "sum/dataloader_idx_1": 3 * oracle["metrics"]["sum/dataloader_idx_1"]}
+    assert [scores for _, (scores, _), _ in results] == [pytest.approx(as_stock, abs=1e-5)] * 3
+    assert ["'sum/dataloader_idx_1' adds up" in each for each in results[0][1][1]] == [True]
     (left_alone,) = results[0][2]
     assert "loader 2 as it is" in left_alone
 
