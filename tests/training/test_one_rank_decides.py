@@ -259,7 +259,7 @@ def test_each_rank_resumes_from_its_own_position(tmp_path, stream):
     checkpoint = torch.load(tmp_path / "step=3.ckpt", weights_only=True)
     checkpoint[KEY]["version"] += 1
     torch.save(checkpoint, tmp_path / "newer.ckpt")
-    with pytest.raises(RankFailure, match="has version 3"):
+    with pytest.raises(RankFailure, match=r"has version \d.*Upgrade"):
         run_ranks(1, lambda: make_trainer().fit(Watches(), stateful(stream), ckpt_path=tmp_path / "newer.ckpt"))
 
 
