@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lightning_distplug.collectives.agreement import CollectiveError
@@ -16,7 +17,7 @@ from lightning_distplug.collectives.payload.copies import moved
 from lightning_distplug.collectives.payload.object_arrays import concatenated, dtype_name
 from lightning_distplug.collectives.payload.subclasses import is_wrapper, metadata_of, plain
 from lightning_distplug.collectives.payload.tensor_bytes import from_buffer, host_bytes, is_dense
-from lightning_distplug.outputs.lists import AMBIGUOUS, Reading, has_rows, is_rows, read_list
+from lightning_distplug.outputs.lists import AMBIGUOUS, TAKEN_FOR_SAMPLES, Reading, has_rows, is_rows, read_list
 from lightning_distplug.outputs.subclass_rows import Label, labelled_rows
 
 
@@ -57,6 +58,8 @@ class Summary:
         )
         if merged.readings == {Reading.EITHER} and len(merged.lengths) == 1:
             raise CollectiveError(f"{subject} {AMBIGUOUS}")
+        if merged.readings == {Reading.RATHER_ROWS} and len(merged.lengths) == 1:
+            rank_zero_warn(f"{subject} {TAKEN_FOR_SAMPLES}")
         if len(merged.kinds) > 1 and merged.kinds != {"None", "a single object"}:
             sides = (
                 f"{kind} on {name_ranks(rank for rank, part in summaries.items() if kind in part.kinds)}"

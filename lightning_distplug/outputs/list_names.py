@@ -30,8 +30,9 @@ def is_assigned_later(module: nn.Module, name: str) -> bool:
     """
     for cls in type(module).__mro__:
         for method_name, method in vars(cls).items():
-            if method_name != "__init__" and inspect.isfunction(method):
-                instructions = dis.get_instructions(inspect.unwrap(method))
+            function = inspect.unwrap(method) if inspect.isfunction(method) else None  # without its decorators
+            if method_name != "__init__" and inspect.isfunction(function):
+                instructions = dis.get_instructions(function)
                 if any(each.opname == "STORE_ATTR" and each.argval == name for each in instructions):
                     return True
     return False

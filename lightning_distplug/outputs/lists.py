@@ -18,6 +18,10 @@ AMBIGUOUS = (
     "parts of the batch. Return parts, such as a prediction and a target, in a tuple or a dict. Return samples "
     "stacked, or each in a dict."
 )
+TAKEN_FOR_SAMPLES = (
+    "is a list with as many entries as the batch has samples, and their tensors have that length too. Each entry is "
+    "taken for one sample. If the entries are parts of the batch, return them in a tuple or a dict."
+)
 
 
 class Reading(enum.Enum):

@@ -256,6 +256,7 @@ def test_what_cannot_be_one_devices_is_told():
         return {
             "distplug_exact": run(make_trainer, Banks, "fit", lambda: (loader(7, 2), loader(3)))[2],
             'strategy="distplug"': run(make_trainer, Collects, "validate", lambda: loader(7), "ddp")[2],
+            "'count'": run(make_trainer, SumsItsCount, "validate", lambda: loader(8))[2],
             "lists inside it": run(make_trainer, NestsItsLists, "validate", lambda: loader(8))[2],
             "GatherLists": without_the_callback,
         }

@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lightning_distplug as dp
+from tests.evaluation.scoring import warnings_given
 from tests.outputs.support import Steps, numbers, on_disk, run, trainer_with, write
 from tests.ranks import run_ranks
 from tests.same import assert_same
@@ -214,6 +215,19 @@ def test_what_parquet_cannot_hold_is_refused_by_name_at_the_first_batch(value, m
     with pytest.raises(ValueError, match=rf'^WriteOutputs: outputs\["odd"\]{message}'):
         trainer_with([dp.WriteOutputs("out")]).predict(model, numbers(12), return_predictions=False)
     assert (model.computed, on_disk("out")) == ([0, 1, 2, 3], [])
+
+
+def test_dicts_that_could_be_samples_or_parts_are_taken_for_samples_with_a_warning():
+    def boxes(count):
+        return lambda ids: [{"boxes": torch.full((count,), number)} for number in ids.tolist()]
+
+    for count, warnings in [(4, 2), (3, 0)]:  # of boxes in each sample, and a batch has four samples
+        callbacks = [gathered := dp.GatherOutputs(), dp.WriteOutputs(f"out{count}")]
+        with warnings_given() as warned:
+            trainer_with(callbacks).predict(Steps(boxes(count)), numbers(8))
+        assert sum("taken for one sample" in each for each in warned) == warnings
+        for outputs in (gathered.outputs, dp.read_outputs(f"out{count}")):
+            assert_same(outputs, [boxes(count)(torch.arange(8))])
 
 
 def test_a_later_step_of_another_type_keeps_the_earlier_rows():

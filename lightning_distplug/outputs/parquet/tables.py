@@ -13,9 +13,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa  # type: ignore[import-untyped]
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_distplug.outputs.lists import AMBIGUOUS, Reading, count_rows, has_rows, is_rows, read_list
+from lightning_distplug.outputs.lists import (
+    AMBIGUOUS,
+    TAKEN_FOR_SAMPLES,
+    Reading,
+    count_rows,
+    has_rows,
+    is_rows,
+    read_list,
+)
 from lightning_distplug.outputs.parquet import arrays
 from lightning_distplug.outputs.parquet.forms import (
     DENSE,
@@ -75,6 +84,8 @@ class Step:
         reading = Reading.ROWS if known.kind == "rows" else read_list(entries, self._samples)
         if reading is Reading.EITHER and known == UNKNOWN and not self._is_short:
             raise ValueError(f"{path} {AMBIGUOUS}")
+        if reading is Reading.RATHER_ROWS and known == UNKNOWN:
+            rank_zero_warn(f"WriteOutputs: {path} {TAKEN_FOR_SAMPLES}")
         return known.kind == "parts" if reading is Reading.RATHER_ROWS else reading is not Reading.ROWS
 
 
