@@ -13,8 +13,8 @@ import lightning_distplug as dp
 from benchmarks.measure import Machine, ms, now, table, worst
 from benchmarks.micro_batches import Timed, fit, ratios
 
-RANKS, PIECES, MICRO_BATCH, WIDTH, SLOWDOWN = 2, 16, 128, 512, 3
-SETTLING_STEPS = 15  # that are not timed
+RANKS, PIECES, MICRO_BATCH, WIDTH, SLOWDOWN = 2, 16, 96, 384, 3
+SETTLING_STEPS = 18  # that are not timed
 
 
 class Slowed(Timed):
@@ -95,11 +95,11 @@ def steps_to_follow(device: torch.device, machine: Machine, steps: int) -> int |
 
 def run(devices: str, quick: bool) -> str:
     machine, rows = Machine(devices), []
-    for name, slow_rank, steps, rounds in (("rank 0", 0, 10, 1), ("rank 1", 1, 10, 1), ("none", None, 15, 5)):
+    for name, slow_rank, steps, rounds in (("rank 0", 0, 10, 1), ("rank 1", 1, 10, 1), ("none", None, 20, 5)):
         found = worst(machine.run(RANKS, compare, machine, slow_rank, *((2, 1) if quick else (steps, rounds))))
         speeds = 1 / found["even"], 1 / found["balanced"], found["even"] / found["balanced"]
         rows.append([name, ms(found["stock"]), *(f"{each:.2f}x" for each in speeds)])
-    followed = machine.run(RANKS, steps_to_follow, machine, 20 if quick else 50)[0]
+    followed = machine.run(RANKS, steps_to_follow, machine, 2 if quick else 50)[0]
     header = ["slow", "stock DDP's step, ms", "our speed", "with `balance`", "`balance` beside ours without"]
     return f"""On {RANKS} ranks, of which one sleeps so that it is {SLOWDOWN} times as slow. A step has {PIECES}
 micro-batches of {MICRO_BATCH} samples, for a network with BatchNorm and dropout; stock DDP accumulates as many batches.

@@ -1,13 +1,13 @@
 """Share out a stream that does not shard itself. Training builds on this in `training/feeding/split_streams.py`."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from lightning_distplug.collectives.agreement import preparing, share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.payload.tree import open_container
-from lightning_distplug.data.digests import digest
+from lightning_distplug.data.fingerprint import fingerprint_of
 
 _CALL = "a stream"
 
@@ -24,9 +24,12 @@ def own_turns(batches: Iterable[Any], rank: int, ranks: int, inspect: Callable[[
             yield batch
 
 
-def is_same_on_all_ranks(channel: Channel, start: Hashable) -> bool:
-    """Compare a summary of how a stream starts. All ranks call this."""
-    return len(set(share(channel, _CALL, start))) == 1
+def starts_alike(channel: Channel, marks: Sequence[Hashable], length: int | None = None) -> bool:
+    """Return whether a stream has the same first batch and `length` on all ranks, which all call this.
+
+    `marks` has the fingerprint of that batch, or is empty if there is none. Unreadable batches do not count as alike.
+    """
+    return len(set(share(channel, _CALL, (length, *marks)))) == 1 and None not in marks
 
 
 class StreamShard:
@@ -48,9 +51,8 @@ class StreamShard:
         with preparing(channel, _CALL):
             batches = iter(self.loader)
             first = list(itertools.islice(batches, 1))
-            start = len(first), digest(first)
         self._opened = itertools.chain(first, batches)
-        self.is_sharded = is_same_on_all_ranks(channel, start)
+        self.is_sharded = starts_alike(channel, [fingerprint_of([batch]) for batch in first])
         return self.is_sharded
 
     def __iter__(self) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """`balance=True` moves micro-batches to the faster ranks, and the model stays one device's."""
 
+import random
 import time
 import warnings
 
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader
 
 import lightning_distplug as dp
 from lightning_distplug.data.cuts import Cutter
+from lightning_distplug.training.pace.speeds import OwnSpeed, seconds_to_deal_by
 from tests.marks import exhaustive
 from tests.ranks import run_ranks
 from tests.training.support import ROWS, Model, Stream, make_trainer, weights
@@ -56,6 +58,17 @@ def test_speeds_move_micro_batches_but_change_none_and_never_slow_a_step(seconds
     assert after <= before
 
 
+def test_noise_rarely_moves_work_and_a_change_of_speed_soon_does():
+    draw, ranks, moved = random.Random(0), [OwnSpeed(), OwnSpeed()], []
+    for step in range(1015):
+        for rank, speed in enumerate(ranks):
+            speed.add(draw.uniform(1, 2) * (3 if rank and step >= 1000 else 1))
+        if step >= 15:
+            moved.append(seconds_to_deal_by([each.quartiles() for each in ranks]))
+    assert sum(each is not None for each in moved[:-15]) < 10
+    assert all(slow > 1.5 * fast for fast, slow in moved[-4:])
+
+
 class Uneven(Model):
     """One rank sleeps in each micro-batch: rank 0 in the first 20 steps, and rank 1 from then on."""
 
@@ -78,6 +91,7 @@ class Augmented:
         return ROWS[index % 200].double() + torch.rand(5, dtype=torch.double)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("has_lengths", "workers"), [(True, 1), exhaustive(False, 0)])
 def test_the_work_follows_a_change_of_speed_and_the_weights_are_one_devices(tmp_path, has_lengths, workers):
     def fit(seconds, balance, checkpoint=None, callbacks=()):
@@ -86,7 +100,7 @@ def test_the_work_follows_a_change_of_speed_and_the_weights_are_one_devices(tmp_
         if has_lengths:
             loader = dp.with_lengths(loader, [5 + index % 3 for index in range(len(loader.dataset))])
         strategy = dp.DistPlugStrategy(exact_train=True, micro_batch_size=4, balance=balance)
-        trainer = make_trainer(strategy, max_steps=45, callbacks=list(callbacks))
+        trainer = make_trainer(strategy, max_steps=50, callbacks=list(callbacks))
         trainer.fit(model := Uneven(seconds), loader, ckpt_path=checkpoint)
         return weights(model), model.pieces
 
@@ -94,7 +108,7 @@ def test_the_work_follows_a_change_of_speed_and_the_weights_are_one_devices(tmp_
         saver = pl.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=38, save_top_k=-1)
         found, pieces = fit(0.06, True, callbacks=[saver])
         resumed, _ = fit(0, True, tmp_path / "step=38.ckpt")
-        return [found, resumed], [pieces[step] for step in (0, 19, 44)]
+        return [found, resumed], [pieces[step] for step in (0, 19, 49)]
 
     ((expected, _),) = run_ranks(1, fit, 0, False)
     (found, first), (_, second) = run_ranks(2, check, deadline=180)

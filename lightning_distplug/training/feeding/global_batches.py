@@ -192,8 +192,8 @@ class GlobalBatchFeed:
         options = self._options
         return Cutter(ranks, options.micro_batch_size, bool(options.micro_batch_modules), least, options.is_sharded)
 
-    def balance(self, seconds: list[float]) -> None:
-        """Deal the coming steps by the `seconds` that each rank needs for a unit of work."""
+    def balance(self, seconds: list[float] | None) -> None:
+        """Deal the coming steps by the `seconds` that each rank needs for a unit of work, or evenly."""
         self._seconds = seconds
 
     def start_epoch(self) -> None:

@@ -17,7 +17,7 @@ from lightning_distplug.collectives.agreement import CollectiveError, share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.compat.loaders import is_indexed, with_attributes
 from lightning_distplug.data.random_state import PrivateState, RandomState
-from lightning_distplug.data.streams import is_same_on_all_ranks
+from lightning_distplug.data.streams import starts_alike
 from lightning_distplug.training.feeding.global_batches import GlobalBatchFeed
 from lightning_distplug.training.feeding.passes import BasePass, LoaderPass
 from lightning_distplug.training.feeding.split_streams import CuttingCollate, SplitPass, mark_of
@@ -106,8 +106,7 @@ class StreamChoice:
     def judge_first_batches(self) -> None:
         """Stop with a question if an unsplit stream has started alike on all ranks. They call this after a fetch."""
         while self._unjudged:
-            mark = self._unjudged.pop().first_mark
-            if is_same_on_all_ranks(self._data, mark) and mark is not None:
+            if starts_alike(self._data, [self._unjudged.pop().first_mark]):
                 raise CollectiveError(
                     f"All {self._data.size} ranks got the same first batch from the training stream, so each seems to "
                     "read the whole stream, and would train on every sample. Say what you mean: "
@@ -170,8 +169,7 @@ class StreamChoice:
             if length is None:
                 raise
             first = []  # Lightning would read a sized stream only after the start hooks, which it may need
-        marks = [mark_of(each) for each in first]
-        return is_same_on_all_ranks(self._data, (length, *marks)) and None not in marks
+        return starts_alike(self._data, [mark_of(batch) for batch in first], length)
 
     def _cutting_collate(self, loader: DataLoader) -> CuttingCollate:
         assert self._exact is not None

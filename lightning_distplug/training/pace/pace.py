@@ -1,8 +1,6 @@
 """Time this rank's steps, and tell the other ranks in the step's round, which costs no extra message."""
 
 import socket
-import statistics
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +12,7 @@ from lightning_distplug.collectives.agreement import share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.compat.backward_end import at_end_of_backward
 from lightning_distplug.training.pace.slow_ranks import SlowRankJudge, describe, steady_times
+from lightning_distplug.training.pace.speeds import OwnSpeed, Quartiles, seconds_to_deal_by
 from lightning_distplug.training.pace.stopwatch import COMPUTING, WAITING, Stopwatch, Times
 from lightning_distplug.training.step import Step
 
@@ -21,7 +20,8 @@ from lightning_distplug.training.step import Step
 # warm-up, and the steps in which rank 0 logs or saves at a round interval.
 _JUDGED_STEPS = range(7, 2**62, 5)
 _TIMED_IN_STRETCH = 10
-_STEPS_FOR_SPEED = 7  # `balance` goes by the median of so many
+
+Balance = Callable[[list[float] | None], None]
 
 
 class Pace:
@@ -33,7 +33,7 @@ class Pace:
         balance: With `balance=True`, what takes each rank's seconds for a unit of work. Every step is timed then.
     """
 
-    def __init__(self, device: torch.device, channel: Channel, balance: Callable[[list[float]], None] | None) -> None:
+    def __init__(self, device: torch.device, channel: Channel, balance: Balance | None) -> None:
         self._channel, self._balance = channel, balance
         self.stopwatch = Stopwatch(device)
         self._steps = 0
@@ -43,7 +43,7 @@ class Pace:
             self._judge = SlowRankJudge(_TIMED_IN_STRETCH * _JUDGED_STEPS.step, loading_alone_counts=balance is None)
         self._stretch: list[Times] = []
         self._stretches: dict[int, Times] = {}  # by rank; a device may finish a stretch some steps after another does
-        self._own_seconds: deque[float] = deque(maxlen=_STEPS_FOR_SPEED)  # for a unit of work
+        self._speed = OwnSpeed()
 
     def start_step(self) -> None:
         if self._balance is not None or (self._judge is not None and self._steps in _JUDGED_STEPS):
@@ -69,28 +69,26 @@ class Pace:
             if self._judge is not None and number in _JUDGED_STEPS:
                 self._stretch.append(times)
             if self._balance is not None and times.work:
-                self._own_seconds.append(times.own / times.work)
+                self._speed.add(times.own / times.work)
 
-    def note(self) -> tuple[tuple[float, ...] | None, float | None] | None:
+    def note(self) -> tuple[tuple[float, ...] | None, Quartiles | None] | None:
         """Return the times of a stretch that has just ended, and this rank's seconds for a unit of work."""
         self._is_in_round = True
         self.stopwatch.switch(WAITING)
-        stretch = seconds = None
+        stretch, speed = None, None if self._balance is None else self._speed.quartiles()
         if len(self._stretch) >= _TIMED_IN_STRETCH:
             stretch = tuple(steady_times(self._stretch[:_TIMED_IN_STRETCH]))
             del self._stretch[:_TIMED_IN_STRETCH]
-        if len(self._own_seconds) > _STEPS_FOR_SPEED // 2:
-            seconds = statistics.median_low(self._own_seconds)
-        return None if stretch is None and seconds is None else (stretch, seconds)
+        return None if stretch is None and speed is None else (stretch, speed)
 
     def hear(self, notes: Sequence[Any]) -> None:
         if any(notes):
-            stretches, seconds = zip(*(note or (None, None) for note in notes), strict=True)
+            stretches, speeds = zip(*(note or (None, None) for note in notes), strict=True)
             self._stretches.update({rank: Times(*each) for rank, each in enumerate(stretches) if each is not None})
             if len(self._stretches) == len(notes):
                 self._name_slow_rank([self._stretches.pop(rank) for rank in range(len(notes))])
-            if self._balance is not None and all(seconds):
-                self._balance(list(seconds))
+            if self._balance is not None and all(speeds):
+                self._balance(seconds_to_deal_by(speeds))
         self._is_in_round = False
         self.stopwatch.switch(COMPUTING)
 
