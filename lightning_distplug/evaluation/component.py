@@ -1,4 +1,4 @@
-"""Exact evaluation at the strategy's methods. In a step, collectives run among the ranks that have that step."""
+"""Exact evaluation at the strategy's methods: its steps, and the collectives that must take uneven data."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
