@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from lightning_distplug.collectives.permutation import derive_seed
 from lightning_distplug.compat.loaders import with_attributes
 
 _NO_POSITION = {"next_iter_state": None, "_initial_iter_for_state_dict": False}
@@ -32,6 +33,14 @@ def only_counts(state: Any) -> bool:
 def _values_of(state: Any, keys: tuple[str, ...]) -> Iterator[Any]:
     for key, value in state.items() if isinstance(state, dict) else ():
         yield from [value] if key in keys else _values_of(value, keys)
+
+
+def with_other_worker_seed(state: Any, salt: int) -> Any:
+    """torchdata seeds its workers as at the pass's start, so they would repeat the draws of its first batches."""
+    main = state.get("_snapshot", {}).get("_main_snapshot", {}) if isinstance(state, dict) else {}
+    if "_base_seed" in main:
+        main["_base_seed"] = derive_seed(main["_base_seed"], salt) >> 1  # a worker adds its number
+    return state
 
 
 def has_position(loader: DataLoader) -> bool:

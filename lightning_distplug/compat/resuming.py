@@ -9,12 +9,12 @@ import lightning.pytorch as pl
 from torch import Tensor
 
 from lightning_distplug.compat.loops import LOOPS
-from lightning_distplug.compat.namespaces import extended
+from lightning_distplug.compat.namespaces import extended, from_lightning
 
 if TYPE_CHECKING:
-    from lightning.pytorch.loops import _TrainingEpochLoop
+    from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 else:
-    _TrainingEpochLoop = object  # `extended` supplies the loop's own class
+    _FitLoop = _TrainingEpochLoop = object  # `extended` supplies the loop's own class
 
 
 class ResumeObserver(Protocol):
@@ -22,7 +22,17 @@ class ResumeObserver(Protocol):
 
     @property
     def goes_on_in_epoch(self) -> bool: ...
+    @property
+    def must_end_epoch(self) -> bool: ...
     def unfinished_step(self) -> tuple[bool, bool]: ...
+
+
+class _ResumedFitLoop(_FitLoop):
+    resuming: ResumeObserver
+
+    @property
+    def done(self) -> bool:
+        return not self.resuming.must_end_epoch and super().done
 
 
 class _ResumedEpochLoop(_TrainingEpochLoop):
@@ -54,8 +64,10 @@ class _ResumedEpochLoop(_TrainingEpochLoop):
 def resuming_epochs(
     trainer: pl.Trainer, resuming: ResumeObserver, finds_its_place: Callable[[], bool]
 ) -> Iterator[None]:
-    loop = trainer.fit_loop.epoch_loop
+    fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
     with (
+        LOOPS.set(fit_loop, "__class__", extended(type(fit_loop), _ResumedFitLoop)),
+        LOOPS.set(fit_loop, "resuming", resuming),
         LOOPS.set(loop, "__class__", extended(type(loop), _ResumedEpochLoop)),
         LOOPS.set(loop, "resuming", resuming),
         LOOPS.set(loop, "finds_its_place", finds_its_place),
@@ -64,8 +76,10 @@ def resuming_epochs(
 
 
 class Counters(NamedTuple):
+    """Checkpoints store these in this order."""
+
     epoch: int
-    batches: int  # of this epoch
+    batches: int  # that this epoch has fetched
     total_batches: int
     logger_step: int
     is_last_batch: bool
@@ -117,6 +131,26 @@ def step_is_done(trainer: pl.Trainer) -> bool:
     return progress.processed == progress.ready
 
 
+def steps_begun(trainer: pl.Trainer) -> int:
+    """Return for how many of this epoch's batches `training_step` has been called."""
+    return trainer.fit_loop.epoch_loop.batch_progress.current.started  # type: ignore[attr-defined]
+
+
+def step_is_logged(trainer: pl.Trainer) -> bool:
+    """Return whether the last batch that was fetched is past its hooks, after which the loggers get its values."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress.current
+    return progress.completed == progress.ready
+
+
+def validates_only_to_stop(trainer: Any) -> bool:
+    """Return whether the validation that is about to start is an extra one, which Lightning runs before it stops."""
+    if not trainer.should_stop or getattr(trainer, "_val_check_time_interval", None) is not None:
+        return False
+    is_due = from_lightning(trainer, "loops._TrainingEpochLoop")._should_check_val_fx
+    with LOOPS.assign(trainer, "should_stop", False):
+        return not is_due(trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher)
+
+
 def had_all_batches(trainer: pl.Trainer) -> bool:
     return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
 
@@ -126,13 +160,28 @@ def step_plateau_schedulers(trainer: pl.Trainer) -> None:
     trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
 
 
+def plateau_schedulers_only_if(trainer: pl.Trainer, has_value: Callable[[str], bool]) -> AbstractContextManager[None]:
+    """Leave out the step of each plateau scheduler whose monitored value is missing, where Lightning would raise."""
+
+    def wrapper(stock: Callable[..., None]) -> Callable[..., None]:
+        def update(*args: Any, **kwargs: Any) -> None:
+            configs: Any = trainer.lr_scheduler_configs
+            kept = [config for config in configs if not config.reduce_on_plateau or has_value(config.monitor)]
+            with LOOPS.assign(trainer.strategy, "lr_scheduler_configs", kept):
+                stock(*args, **kwargs)
+
+        return update
+
+    return LOOPS.wrap(trainer.fit_loop.epoch_loop, "update_lr_schedulers", wrapper)
+
+
 def monitored_values(trainer: pl.Trainer) -> dict[str, Tensor]:
     """Return `callback_metrics` itself, without the merging that reading it may start."""
     return trainer._logger_connector._callback_metrics
 
 
 def validation_loaders(trainer: pl.Trainer) -> list[Any]:
-    """Set them up, if they are not."""
+    """Return the fit's validation loaders, which are set up now if they have not been."""
     loop = trainer.fit_loop.epoch_loop.val_loop
     if loop._combined_loader is None and trainer.enable_validation:
         trainer.validating = True

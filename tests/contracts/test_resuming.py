@@ -41,7 +41,7 @@ def test_a_checkpoints_callback_can_be_put_after_the_modules_hook():
             order.append("module")
 
     class Resuming:
-        has_had_no_step = False
+        hooks = None
 
     trainer = pl.Trainer(accelerator="cpu", max_steps=1, logger=False, callbacks=[Saver()])
     trainer.strategy.connect(module := Module())

@@ -1,8 +1,10 @@
 """Every checkpoint of a run resumes to the unbroken run's end."""
 
+import os
 import random
 import shutil
 import warnings
+from functools import partial
 
 import lightning.pytorch as pl
 import numpy as np
@@ -11,6 +13,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import (
     BackboneFinetuning,
+    EarlyStopping,
     GradientAccumulationScheduler,
     ModelCheckpoint,
     OnExceptionCheckpoint,
@@ -21,12 +24,26 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
+from torchmetrics import CatMetric, MeanSquaredError, MetricCollection, MinMetric, SumMetric
 
 import lightning_distplug as dp
 from tests.hardware import only
 from tests.marks import exhaustive
 from tests.ranks import run_ranks
-from tests.training.support import ROWS, Model, Stream, info_lines, loss_of, make_net, make_trainer, numbers
+from tests.training.support import (
+    ROWS,
+    Model,
+    Recorder,
+    Stream,
+    info_lines,
+    loss_of,
+    make_net,
+    make_optimizer,
+    make_trainer,
+    numbers,
+)
+
+FROM_A_LIST = "as_in_lightnings_manual"  # the one score that a resume cannot keep
 
 
 class Noisy(Model):
@@ -62,7 +79,7 @@ class Noisy(Model):
         super().validation_step(batch)
 
     def on_train_epoch_end(self):
-        self.log("as_in_lightnings_manual", torch.stack(self.losses).mean())
+        self.log(FROM_A_LIST, torch.stack(self.losses).mean())
 
     def configure_optimizers(self):
         optimizers, schedulers = super().configure_optimizers()
@@ -76,6 +93,14 @@ class Augmented:
 
     def __getitem__(self, index):
         return ROWS[index] + torch.rand(()) * torch.tensor([0.1, 0, 0, 0, 0])
+
+
+class WithState(Augmented):
+    def state_dict(self):
+        return {"version": 1}
+
+    def load_state_dict(self, state):
+        assert state == {"version": 1}
 
 
 class Shuffled(IterableDataset):
@@ -118,6 +143,7 @@ DATA = {
         lambda: CombinedLoader([DataLoader(ROWS[:12], 3, True), DataLoader(ROWS[50:54], 2, True)], "max_size_cycle"),
         OWN,
     ),
+    "stateful dataset": (lambda: StatefulDataLoader(WithState(), batch_size=3, shuffle=True), {}),
 }
 
 
@@ -130,17 +156,29 @@ class SavesEverywhere(pl.callbacks.Checkpoint):
             self.saved.append(self.folder / f"{len(self.saved)} {hook} {trainer.global_step}.ckpt")
             trainer.save_checkpoint(self.saved[-1])
 
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        checkpoint["rows so far"] = len(getattr(trainer.logger, "rows", ()))
+
 
 for _hook in ("train_start", "train_batch_end", "validation_start", "validation_end", "train_epoch_end"):
     setattr(SavesEverywhere, f"on_{_hook}", lambda self, trainer, *_, hook=_hook: self.save(trainer, hook))
 
 
-def fit(model, strategy, options, seed=0, folder=None, resume=None, callbacks=(), make=make_trainer):
-    pl.seed_everything(seed, verbose=False)
+def launch_with(seed):
+    """`None` is a launch without a seed, whose random state is that of no other."""
+    if seed is not None:
+        pl.seed_everything(seed, verbose=False)
+        return
+    os.environ.pop("PL_GLOBAL_SEED", None)
+    random.seed(), np.random.seed(), torch.seed()
+
+
+def fit(model, strategy, options, seed=0, folder=None, resume=None, callbacks=(), later=(), make=make_trainer):
+    launch_with(seed)
     saver = SavesEverywhere(folder)
     trainer = make(
         dp.DistPlugStrategy(**{"shard_streams": True, **strategy}),
-        callbacks=[*callbacks, saver],
+        callbacks=[*callbacks, saver, *later],
         **{"max_epochs": 2, **options},
     )
     validation = DataLoader(ROWS[:4], 2, **getattr(model, "validation_options", {}))
@@ -148,33 +186,124 @@ def fit(model, strategy, options, seed=0, folder=None, resume=None, callbacks=()
     return (model.state_dict(), trainer.global_step, trainer.optimizers[0].param_groups[0]["lr"]), saver.saved, trainer
 
 
-def drawn_run(seed):
-    draw = random.Random(seed)
-    name = list(DATA)[seed % len(DATA)]
-    options = {**DATA[name][1], "accumulate_grad_batches": draw.choice([1, 1, 2])}
-    options |= draw.choice([{}, {"max_steps": 1000}, {"val_check_interval": 2}, {"limit_train_batches": 3}])
-    return name, {"exact_train": draw.random() < 0.4}, options, draw.random() < 0.3
+class Scored(Noisy):
+    """Its scores steer it: they reach the learning rate, early stopping and the choice of the best checkpoint."""
+
+    def __init__(self, make_data, counts_items=False):
+        super().__init__(make_data, counts_items)
+        self.total, self.logged_total, self.best_val = SumMetric(), SumMetric(), MinMetric()
+        self.group = MetricCollection({"mse": MeanSquaredError(), "rmse": MeanSquaredError(squared=False)})
+        self.in_a_dict = {"targets": CatMetric()}
+
+    def training_step(self, batch):
+        rows = torch.cat(batch) if isinstance(batch, list) else batch
+        self.total.update(rows[:, 3].abs())
+        self.logged_total.update(rows[:, 4].round())
+        self.group.update(rows[:, 0], rows[:, 3])
+        self.in_a_dict["targets"].update(rows[:, 3])
+        self.log("logged_total", self.logged_total, on_step=False, on_epoch=True)
+        self.log("largest", rows[:, 3].max(), on_step=True, on_epoch=True, reduce_fx="max", sync_dist=True)
+        return super().training_step(batch)
+
+    def on_validation_epoch_end(self):
+        self.best_val.update(self.trainer.callback_metrics["val"])
+        self.log("best_val", self.best_val.compute())
+
+    def on_validation_end(self):
+        self.decay *= 0.95 + 0.05 * torch.rand(())
+
+    def on_train_epoch_end(self):
+        scores = {"total": self.total.compute(), **self.group.compute()}
+        self.log_dict({**scores, "median": self.in_a_dict["targets"].compute().median()})
+        self.log("falling", scores["total"] / 1000 - min(self.current_epoch, 1))
+        for metric in (self.total, self.group, self.in_a_dict["targets"]):
+            metric.reset()
+
+    def configure_optimizers(self):
+        optimizers, schedulers = super().configure_optimizers()
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizers[0], "max", 0.7, patience=0)
+        return optimizers, [*schedulers, {"scheduler": plateau, "monitor": "falling"}]
+
+
+class ScoredByHand(Scored):
+    """Steps on every third batch, whatever the epoch, and steps its scheduler at each epoch's end."""
+
+    def __init__(self, make_data, counts_items=False):
+        super().__init__(make_data)
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(super().training_step(batch))
+        if self.trainer.fit_loop.total_batch_idx % 3 == 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+    def on_train_epoch_end(self):
+        super().on_train_epoch_end()
+        self.lr_schedulers().step()
+
+    def configure_optimizers(self):
+        return [[each] for each in make_optimizer(self.parameters())]
+
+
+class DrawnRun:
+    def __init__(self, seed, folder):
+        draw, self.seed, self.folder = random.Random(seed), seed, folder
+        self.data = list(DATA)[seed % len(DATA)]
+        self.model_class = draw.choice([Noisy, Scored, Scored, ScoredByHand])
+        self.strategy, self.counts_items = {"exact_train": draw.random() < 0.4}, draw.random() < 0.3
+        self.options = {**DATA[self.data][1], "log_every_n_steps": draw.choice([1, 2])}
+        self.options |= draw.choice([{}, {"max_steps": 1000}, {"val_check_interval": 2}, {"limit_train_batches": 3}])
+        if self.model_class is not ScoredByHand:
+            self.options["accumulate_grad_batches"] = draw.choice([1, 1, 2])
+        self.monitors = draw.sample(["val", "loss"], draw.choice([0, 1, 2]))
+        self.stops_early = draw.random() < 0.4
+        self.options["max_epochs"] = 9 if self.stops_early else 2
+
+    def fit(self, **how):
+        """Return the run's end, its checkpoints, the samples that it saw and its logger's rows."""
+        model, logger = self.model_class(DATA[self.data][0], self.counts_items), Recorder()
+        savers = [
+            ModelCheckpoint(self.folder, name, name, save_on_train_epoch_end=name == "loss" or None)
+            for name in self.monitors
+        ]
+        stoppers = [EarlyStopping("val", min_delta=99, patience=1)] * self.stops_early
+        # The sampler of a loader that is made anew in each epoch takes the launch's seed.
+        seed = None if "resume" in how and self.data != "reloaded" else self.seed
+        options = {**self.options, "logger": logger}
+        end, saved, _ = fit(model, self.strategy, options, seed, callbacks=stoppers, later=savers, **how)
+        rows = [{**row, "step": step, FROM_A_LIST: 0} for step, row in zip(logger.steps, logger.rows, strict=True)]
+        return (
+            (end, [each.best_model_score for each in savers], [each.wait_count for each in stoppers]),
+            saved,
+            model.seen,
+            rows,
+        )
+
+    def __repr__(self):
+        return str({name: value for name, value in vars(self).items() if name != "folder"})
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("ranks", "seeds", "stride"), [(2, (1, 9), 1), (2, range(14), 9), exhaustive(1, range(28, 42), 13)]
+    ("ranks", "seeds", "stride"),
+    [(2, (1, 9), 1), (2, range(15), 9), exhaustive(2, range(15, 45), 3), exhaustive(1, range(45, 60), 4)],
 )
 def test_random_runs_resume_from_every_checkpoint(tmp_path, ranks, seeds, stride):
     def check():
         for seed in seeds:
-            name, strategy, options, counts_items = drawn_run(seed)
-            whole = Noisy(DATA[name][0], counts_items)
-            expected, saved, _ = fit(whole, strategy, options, seed, tmp_path / str(seed))
+            run = DrawnRun(seed, tmp_path / f"best {seed}")
+            expected, saved, all_seen, all_rows = run.fit(folder=tmp_path / str(seed))
             for path in saved[seed % stride :: stride]:
-                model = Noisy(DATA[name][0], counts_items)
-                # Another launch has another seed, but a reloaded loader's sampler takes the launch's.
-                found = fit(model, strategy, options, seed + (name != "reloaded"), resume=path)[0]
-                case = f"{name}, {strategy}, {options}, {path.name}"
-                assert model.seen == whole.seen[len(whole.seen) - len(model.seen) :], case
-                assert_close(found, expected, msg=lambda text, case=case: f"{case}: {text}")
+                found, _, seen, rows = run.fit(resume=path)
+                name_case = partial("{}, {}: {}".format, run, path.name)
+                assert seen == all_seen[len(all_seen) - len(seen) :], name_case(seen)
+                assert_close(found, expected, msg=name_case)
+                if not dist.get_rank():
+                    rows_before = torch.load(path, weights_only=True)["rows so far"]
+                    assert_close(rows, all_rows[rows_before:], rtol=1e-5, atol=1e-5, msg=name_case)
 
-    run_ranks(ranks, check, deadline=400)
+    run_ranks(ranks, check, deadline=500)
 
 
 @only("sim", "cuda")
@@ -183,7 +312,7 @@ def test_the_devices_random_state_and_accumulated_gradients_come_back(hardware, 
         options = {"make": hardware.trainer, "strategy": {}, "options": {"accumulate_grad_batches": 3, "max_epochs": 1}}
         options["options"]["enable_checkpointing"] = True
         expected, saved, _ = fit(Noisy(DATA["plain"][0], True), folder=tmp_path, **options)
-        assert_close(fit(Noisy(DATA["plain"][0], True), resume=saved[2], seed=1, **options)[0], expected)
+        assert_close(fit(Noisy(DATA["plain"][0], True), resume=saved[2], seed=None, **options)[0], expected)
 
     hardware.run(2, check)
 
@@ -212,7 +341,7 @@ class Sees(Model):
 def test_on_other_rank_counts_each_sample_of_the_epoch_is_seen_once(tmp_path, make_data, strategy):
     def leg(number, steps, resume):
         model = Sees(make_data)
-        *_, trainer = fit(model, strategy, {"max_steps": steps}, seed=number, resume=resume)
+        *_, trainer = fit(model, strategy, {"max_steps": steps}, seed=0, resume=resume)
         trainer.save_checkpoint(tmp_path / f"{number}.ckpt")
         return model.seen, model.state_dict(), model.validated_at
 

@@ -1,39 +1,80 @@
-"""What the loop iterates over in the place of a training loader. It knows how far it has got, and can go on there."""
+"""A *pass* is what the loop iterates over in the place of a training loader. It knows how far it has got.
+
+After a resume, a pass goes on from a stored `LoaderPosition` in one of three ways:
+
+- a loader with a state of its own is given that state;
+- a loader with a sampler draws the same order again, and the indices of the batches that are done are left out;
+- a stream is read up to the place.
+
+The last two need proof that the loader repeats the stopped pass, which is that it begins with the same batch. Without
+that proof, nothing is left out.
+"""
 
 import copy
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from functools import partial
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
-from lightning.fabric.utilities.data import sized_len
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from torch.utils.data import DistributedSampler
+from lightning.pytorch.utilities import rank_zero_info
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 from tqdm.auto import tqdm
 
 from lightning_distplug.adapters.datasets import forget_restored_place
-from lightning_distplug.adapters.torchdata import is_torchdatas, only_counts
-from lightning_distplug.compat.loaders import drawing_from, index_sampler, is_indexed, stop_workers
+from lightning_distplug.adapters.torchdata import is_torchdatas, only_counts, with_other_worker_seed
+from lightning_distplug.compat.loader_workers import has_workers_running, other_worker_seed, sampler_of_running_workers
+from lightning_distplug.compat.loaders import (
+    drawing_from,
+    index_sampler,
+    is_indexed,
+    is_plain_distributed,
+    stop_workers,
+    wrapped_sampler,
+)
 from lightning_distplug.data.fingerprint import fingerprint_of
 from lightning_distplug.data.random_state import GENERATORS, RandomState, States
 from lightning_distplug.data.shard import samplers_in
+from lightning_distplug.training.feeding.watched_sampler import Rest, WatchedSampler
 
-Rest = Callable[[Iterator[Any]], Iterator[Any]]  # from all that an index sampler yields to what is left of it
+_TORCHS_RANDOM = RandomSampler, SubsetRandomSampler, WeightedRandomSampler  # which keep no state
 
 
 class LoaderPosition(NamedTuple):
-    """One rank's place in one loader."""
+    """One rank's place in one loader. Checkpoints store these fields by name."""
 
-    batches: int  # that it has yielded since it was last started
-    starts: list[States]  # the random states then, and at its first batch. They fix its order.
-    generators: States  # of its own, now
+    batches: int  # that the loader has yielded since it was last started
+    starts: list[States]  # the random states at that start, and just before its first batch; they fix the order
+    generators: States  # the present states of the loader's own generators
     ended: bool
-    cycled: bool  # it was started again in this epoch, beside a longer loader
-    had_workers: bool  # persistent ones, from an earlier pass
-    seed: int | None  # of its DistributedSampler, which Lightning takes from the launch's seed
-    first: Hashable  # a fingerprint of a stream's first batch
+    cycled: bool  # whether the loader was started again in this epoch, beside a longer one
+    had_workers: bool  # whether persistent workers were left from an earlier pass
+    seed: int | None  # of the loader's DistributedSampler, which Lightning takes from the launch's seed
+    first: Hashable  # a fingerprint of the first batch, if the loader's indices cannot be seen
     state: Any  # the loader's own, if it goes by that
+    first_indices: Hashable  # a fingerprint of the first batch's indices, if they can be seen
+    passed_over: int  # batches of this epoch before a resume at which the loader was started anew
+
+
+class Continuation(NamedTuple):
+    """How one loader goes on after a resume."""
+
+    at: LoaderPosition  # without `starts` if the launch's own random state is to decide the order
+    step: int  # of the whole fit, from which loader workers get new seeds
+    rest: Rest | None = None  # which indices are left, if the batches are no longer those that `at` has counted
+
+
+# Given whether this rank's loader began with the stored batch, or `None` if it cannot tell, this says whether to skip.
+MaySkip = Callable[[bool | None], bool]
 
 
 class BasePass:
@@ -54,26 +95,42 @@ class _Running(itertools.chain):  # type: ignore[type-arg]
 
 
 class LoaderPass(BasePass):
-    """
+    """A pass over one whole loader.
+
     Attributes:
-        is_held: Then it yields nothing, and leaves the loader alone.
+        random: The global generators, and those that the loader, its samplers and its dataset hold.
+        has_fixed_order: Whether the order is known to depend on no random state.
+        is_held: True while a resume is pending, or if the resumed epoch has used this loader up. Iterating then
+            yields no batch.
     """
 
     def __init__(self, loader: Any, shows_progress: bool) -> None:
         self.loader, self._shows_progress = loader, shows_progress
-        parts = [loader, *_datasets_in(loader), *(samplers_in(index_sampler(loader)) if is_indexed(loader) else ())]
-        found = (each for part in parts for each in getattr(part, "__dict__", {}).values())
-        self.random = RandomState(others=list({id(each): each for each in found if type(each) in GENERATORS}.values()))
-        has_own_state = any(_is_stateful(each) and not is_torchdatas(each) for each in parts)
-        self.goes_by_state = _is_stateful(loader) and (has_own_state or not is_indexed(loader))
-        self._dealer = next((each for each in parts if isinstance(each, DistributedSampler)), None)
+        samplers = list(samplers_in(index_sampler(loader))) if is_indexed(loader) else []
+        parts = [loader, *_datasets_in(loader), *samplers]
+        held = (value for part in parts for value in getattr(part, "__dict__", {}).values())
+        self.random = RandomState(others=list({id(each): each for each in held if type(each) in GENERATORS}.values()))
+        self.has_fixed_order = bool(samplers) and all(map(_draws_nothing, samplers))
         self.is_held = False
-        self._at = LoaderPosition(0, [], {}, False, False, False, None, None, None)
-        self._batches = 0
-        self._opened: Iterator[Any] | None = None
-        self._resumes: tuple[LoaderPosition, Rest | None] | None = None
-        self._ran_out = self._was_restored = self._state_is_off = False
-        self._is_as_stored = False  # asking the loader for its state would start it, which draws a seed
+        # torchdata's state of a loader with a sampler only counts batches, which we can do on any rank count.
+        self._goes_by_state = _is_stateful(loader) and (any(map(_has_own_state, parts)) or not samplers)
+        hides_order = any(
+            wrapped_sampler(sampler) is not None or type(sampler) in _TORCHS_RANDOM for sampler in samplers
+        )
+        self._state_lacks_order = is_torchdatas(loader) and hides_order and not any(map(_has_own_state, samplers))
+        self._shows_indices = bool(samplers) and type(loader).__iter__ is DataLoader.__iter__
+        self._dealer = next((part for part in parts if isinstance(part, DistributedSampler)), None)
+        self._at = LoaderPosition(0, [], {}, False, False, False, None, None, None, None, 0)
+        self._batches = 0  # changes in each step, so it is kept apart from `_at`
+        self._sampler: WatchedSampler | None = None
+        self._opened: Iterator[Any] | None = None  # an iterator that was started before the loop asked for one
+        self._resumed_at = 0  # the fit's step
+        self._has_started = False
+        self._ran_out = False  # in this epoch
+        self._must_run_out = False  # at once, to tell Lightning that the resumed loader is in a later cycle
+        self._was_given_state = False  # since it was last started
+        self._has_peeked = False  # then the loader's own state is a batch ahead of the loop
+        self._has_skipped = False  # then the loader's own state lacks the batches that were left out
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -81,178 +138,232 @@ class LoaderPass(BasePass):
     @property
     def is_idle(self) -> bool:
         """Whether the loader has no running iterator. Asking a `StatefulDataLoader` for its state would start one."""
-        return self.is_held or self._is_as_stored
+        return self.is_held or not self._has_started
 
     def batches(self) -> Iterator[Any]:
         if self.is_held:
             return iter(())
-        if self._resumes is None:
-            batches, self._opened = self._opened or self._start(), None
-        elif self._resumes[0].cycled and not self._ran_out:  # Lightning learns of it as it did in the first run
-            batches = iter(())
-        else:
-            at, rest = self._resumes
-            batches, self._resumes, self._ran_out = self._rest(at, rest), None, False
-            if at.batches and at.batches == sized_len(self.loader):  # nobody will ask, but its workers must start
-                with self.random.kept():
-                    batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
+        if self._must_run_out:
+            self._must_run_out = False
+            return iter(())
+        batches, self._opened = self._start() if self._opened is None else self._opened, None
         return self._counted(batches)
 
     def peek(self) -> list[Any]:
         """Start the loader now, and return its first batch, if it has one. The next iterator starts with that."""
         batches = self._start()
         first = list(itertools.islice(batches, 1))
-        self._opened = itertools.chain(first, batches) if first else None
-        self._state_is_off = True
+        self._opened, self._has_peeked = itertools.chain(first, batches) if first else None, True
         return first
 
     def replace_first(self, batches: list[Any]) -> bool:
         """Put one of `batches` in the place of the one that `peek` returned. Return whether there was one."""
         if batches and self._opened is not None:
             self._opened = itertools.chain(batches, itertools.islice(self._opened, 1, None))
-            self._at = self._at._replace(first=self._mark_of(batches))
+            self._at = self._at._replace(first=_mark_of(batches))
         return bool(batches)
 
-    def position(self, at_start: bool = False) -> LoaderPosition:
-        """`at_start` leaves out what was read ahead of an epoch's first step."""
-        seed = None if self._dealer is None else self._dealer.seed
-        at = self._at._replace(batches=self._batches, generators=self.random.of_others(), seed=seed)
-        if at_start and not at.ended:
-            return at._replace(batches=0, state=None)
-        if not self.goes_by_state or self._state_is_off or self._is_as_stored or self.is_held:
-            return at
-        state = self.loader.state_dict()
-        is_plain = is_torchdatas(self.loader) and not is_indexed(self.loader) and only_counts(state)
-        return at._replace(state=None if is_plain else copy.deepcopy(state))
-
     def end_epoch(self) -> None:
-        self._at, self._opened, self._ran_out, self.is_held = self._at._replace(ended=True), None, False, False
+        self._at, self._opened = self._at._replace(ended=True), None
+        self.is_held = self._ran_out = self._must_run_out = False
 
-    def resume(self, at: LoaderPosition, in_epoch: bool, rest: Rest | None = None) -> None:
-        """Have the next iterator go on from `at`, or yield the `rest` of the index sampler's batches."""
-        self._at, self._batches, self._opened, self._ran_out = at, at.batches, None, False
-        self.is_held, self._was_restored, self._is_as_stored = at.ended and in_epoch, False, True
-        if self._dealer is not None and at.seed is not None:
-            self._dealer.seed = at.seed
-        if not at.ended:
-            self._resumes = at, rest
-        elif at.state is not None:
-            self.loader.load_state_dict(copy.deepcopy(at.state))
-            self._start_aside()  # most loaders take up a state when they are next started
-            self._was_restored = True
-        elif _keeps_workers(self.loader):
-            self._start_aside()
-        self.random.set(at.generators)
+    def position(self, at_start: bool = False) -> LoaderPosition:
+        """Return the place. `at_start` leaves out what was read ahead of an epoch's first step."""
+        at, batches, state = self._at, self._batches, self._at.state
+        if at_start and not at.ended:
+            batches, state = 0, None
+        elif self._goes_by_state and not (self.is_idle or self._has_peeked or self._has_skipped):
+            state = self._own_state()
+        return LoaderPosition(  # this runs in each step, and `_replace` is slow
+            batches,
+            at.starts,
+            self.random.of_others(),
+            at.ended,
+            at.cycled,
+            at.had_workers,
+            None if self._dealer is None else self._dealer.seed,
+            at.first,
+            state,
+            at.first_indices if self._sampler is None else self._sampler.first,
+            at.passed_over,
+        )
 
-    def _start_aside(self) -> None:
-        with self.random.kept():
-            iter(self.loader)
+    def _own_state(self) -> Any:
+        state = self.loader.state_dict()
+        if is_torchdatas(self.loader) and not is_indexed(self.loader) and only_counts(state):
+            return None
+        return copy.deepcopy(state)  # a loader may return a dict that it goes on changing
+
+    # An ordinary pass.
 
     def _start(self) -> Iterator[Any]:
-        loader, was_restored, self._was_restored = self.loader, self._was_restored, False
-        if was_restored and forget_restored_place(loader) and _keeps_workers(loader):
-            stop_workers(loader)
-            self._start_aside()
-        had_workers = _keeps_workers(loader) and vars(loader).get("_iterator") is not None
-        self._at = LoaderPosition(0, [self.random.get()], {}, False, self._ran_out, had_workers, None, None, None)
-        self._batches, self._ran_out, self._state_is_off, self._is_as_stored = 0, False, False, False
-        return self._from_first(iter(loader), was_restored)
+        loader, was_given_state = self.loader, self._was_given_state
+        if was_given_state and forget_restored_place(loader) and _keeps_workers(loader):
+            stop_workers(loader)  # they hold copies of the dataset that would start at the restored place again
+            self._start_aside(self._resumed_at)
+        starts, had_workers = [self.random.get()], has_workers_running(loader)
+        self._at = LoaderPosition(0, starts, {}, False, self._ran_out, had_workers, None, None, None, None, 0)
+        self._batches, self._has_started = 0, True
+        self._ran_out = self._was_given_state = self._has_peeked = self._has_skipped = False
+        return self._from_first(self._iterator(), may_be_spent=was_given_state)
 
-    def _from_first(self, batches: Iterator[Any], may_be_spent: bool) -> Iterator[Any]:
-        starts = [*self._at.starts, self.random.get()]  # a sampler draws its order when its first batch is asked for
+    def _iterator(self) -> Iterator[Any]:
+        with self._watching() if self._shows_indices else nullcontext():
+            return iter(self.loader)
+
+    @contextmanager
+    def _watching(self) -> Iterator[WatchedSampler]:
+        kept = sampler_of_running_workers(self.loader)
+        self._sampler = kept if isinstance(kept, WatchedSampler) else WatchedSampler(index_sampler(self.loader))
+        with drawing_from(self.loader, self._sampler):
+            yield self._sampler
+
+    def _from_first(self, batches: Iterator[Any], may_be_spent: bool = False) -> Iterator[Any]:
+        starts = [self._at.starts[0], self.random.get()]
         first = list(itertools.islice(batches, 1))
-        if not first and may_be_spent:  # it has taken up the state of its last pass's end only now
-            batches = iter(self.loader)
-        self._at = self._at._replace(starts=starts, first=None if is_indexed(self.loader) else self._mark_of(first))
+        if not first and may_be_spent:  # the loader has taken up the state of its last pass's end only now
+            batches = self._iterator()
+        self._at = self._at._replace(starts=starts, first=_mark_of(first) if self._is_known_by_data else None)
         while first:
-            yield first.pop()
+            yield first.pop()  # keeps no reference to the batch
         yield from batches
+
+    @property
+    def _is_known_by_data(self) -> bool:
+        """Whether only the first batch's content can show that a later pass is the same."""
+        has_seen_indices = self._sampler is not None and self._sampler.is_started
+        return not (has_seen_indices or (is_indexed(self.loader) and is_torchdatas(self.loader)))
 
     def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
         for batch in batches:
             self._batches += 1
-            self._state_is_off &= self._batches > 1
+            self._has_peeked = False
             yield batch
-        self._at, self._ran_out = self._at._replace(ended=self._resumes is None), True
+        self._at, self._ran_out = self._at._replace(ended=True), True
 
-    def _rest(self, at: LoaderPosition, rest: Rest | None) -> Iterator[Any]:
-        loader, live, self._is_as_stored = self.loader, self.random.get(), False
-        if at.had_workers and at.state is None:
-            self._start_aside()
-        self.random.set(at.starts[0])
-        if at.state is not None:
-            loader.load_state_dict(copy.deepcopy(at.state))
-            batches, self._was_restored = iter(loader), True
-        elif rest is None and not at.batches:
-            batches, self._at = self._from_first(iter(loader), False), at._replace(starts=at.starts[:1])
-            if len(at.starts) > 1:  # its first batch had been read ahead
-                self.random.set(at.starts[1])
-                batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
-        elif is_indexed(loader):
-            self._state_is_off = True  # it would count from here
-            yield from self._skipping(at, rest or partial(_after, at.batches), live)
+    # A resumed pass.
+
+    def restore(self, how: Continuation, is_in_epoch: bool) -> None:
+        """Take a checkpoint's position, before the epoch's start hooks. `go_on` must follow after them."""
+        at = how.at if self._goes_by_state else how.at._replace(state=None)
+        self._at, self._batches, self._resumed_at = at, at.batches, how.step
+        self._opened, self._has_started, self._ran_out, self._has_peeked = None, False, False, False
+        self.is_held = at.ended and is_in_epoch
+        if self._dealer is not None and at.seed is not None:
+            self._dealer.seed = at.seed
+        if at.ended and at.state is not None:
+            self.loader.load_state_dict(copy.deepcopy(at.state))
+            self._start_aside(how.step)  # most loaders take up a state when they are next started
+            self._was_given_state = True
+        elif at.ended and _keeps_workers(self.loader):
+            self._start_aside(how.step)
+        self._sampler = None
+        self.random.set(at.generators)
+
+    def _start_aside(self, step: int) -> None:
+        """Start persistent workers with no effect on the random state, since the unbroken run has them already."""
+        with self.random.kept(), other_worker_seed(self.loader, step):
+            self._iterator()
+
+    def go_on(self, how: Continuation, may_skip: MaySkip) -> None:
+        """Open the iterator for the rest of the stopped pass. All ranks call this, and each calls `may_skip` once."""
+        at = self._at
+        if at.ended or not (at.starts or at.batches or how.rest):
+            may_skip(None)
             return
-        else:
+        if at.had_workers and at.state is None:
+            self._start_aside(how.step)
+        with self.random.kept() if at.starts else nullcontext():
+            self._at = at._replace(starts=[], state=None)
+            self._return_to(at, 0)
+            if at.state is not None:
+                may_skip(None)
+                self._opened = self._from_state(at, how.step)
+            elif not at.batches and how.rest is None:
+                may_skip(None)
+                self._opened = self._from_the_start(at)
+            elif is_indexed(self.loader) and at.first is None:
+                self._opened = self._skipping(at, how, may_skip)
+            else:
+                self._opened = self._reading_up(self._iterator(), at, may_skip)
+        self._has_started, self._must_run_out = True, at.cycled
+
+    def _return_to(self, at: LoaderPosition, moment: int) -> None:
+        """Set the random state that the stopped pass had at its start (0) or before its first batch (1)."""
+        if moment < len(at.starts):
+            self.random.set(at.starts[moment])
+        self._at = self._at._replace(starts=[*self._at.starts[:moment], self.random.get()])
+
+    def _from_state(self, at: LoaderPosition, step: int) -> Iterator[Any]:
+        loader, state = self.loader, copy.deepcopy(at.state)
+        # A stream's order may follow from its workers' seeds, so those must stay.
+        loader.load_state_dict(with_other_worker_seed(state, step) if is_indexed(loader) else state)
+        self._was_given_state = True
+        if not self._state_lacks_order:
+            self._at = self._at._replace(starts=at.starts or self._at.starts)
+            return iter(loader)
+        # torchdata starts the sampler more often than in an ordinary pass, and each start may draw another order.
+        with self._watching() as sampler:
+            sampler.new_orders = 2 if loader.num_workers and not at.had_workers else 1
             batches = iter(loader)
-            self.random.set(at.starts[-1])
-            self._read_up(batches, at)
-        self.random.set(live)
-        yield from batches
+        sampler.new_orders = math.inf
+        self._return_to(at, 1)
+        sampler.open()
+        return batches
 
-    def _skipping(self, at: LoaderPosition, rest: Rest, live: States) -> Iterator[Any]:
-        sampler = _Skipping(index_sampler(self.loader), rest, lambda: self.random.set(live))
-        with drawing_from(self.loader, sampler):
+    def _from_the_start(self, at: LoaderPosition) -> Iterator[Any]:
+        batches = self._from_first(self._iterator())
+        if len(at.starts) < 2:
+            return batches
+        self._return_to(at, 1)  # the first batch had been read ahead
+        self._has_peeked = True
+        return itertools.chain(list(itertools.islice(batches, 1)), batches)
+
+    def _skipping(self, at: LoaderPosition, how: Continuation, may_skip: MaySkip) -> Iterator[Any]:
+        """Leave out indices, so that the batches that are done are not loaded."""
+
+        def rest(indices: Iterator[Any]) -> Iterator[Any]:
+            if not may_skip(None if at.first_indices is None else at.first_indices == sampler.first):
+                self._count_anew()
+            elif how.rest is not None:
+                return how.rest(indices)
+            else:
+                deque(itertools.islice(indices, at.batches), maxlen=0)
+            return indices
+
+        # With the stopped pass's seeds, workers would repeat the draws that they made for its first batches.
+        with self._watching() as sampler, other_worker_seed(self.loader, how.step):
+            sampler.rest, self._has_skipped = rest, True
             batches = iter(self.loader)
-            self.random.set(live if sampler.has_skipped else at.starts[-1])
-            first = list(itertools.islice(batches, 1))
-        if not sampler.has_skipped:  # the loader does not draw from its sampler
-            self._read_up(itertools.chain(first, batches), at)
-            self.random.set(live)
-            first = []
-        sampler.rest = None  # persistent workers keep it
-        return itertools.chain(first, batches)
+            self._return_to(at, 1)
+            if sampler.is_started:
+                sampler.open()
+            else:  # a loader with its own `__iter__` may turn to its sampler later, or never
+                batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
+        return batches if sampler.is_started else self._reading_up(batches, at, may_skip)
 
-    def _read_up(self, batches: Iterator[Any], at: LoaderPosition) -> None:
+    def _reading_up(self, batches: Iterator[Any], at: LoaderPosition, may_skip: MaySkip) -> Iterator[Any]:
+        self._return_to(at, 1)
+        first = list(itertools.islice(batches, 1))
+        batches, self._at = itertools.chain(first, batches), self._at._replace(first=_mark_of(first))
+        if not may_skip(None if at.first is None else at.first == self._at.first):
+            self._count_anew()
+            return batches
         rank_zero_info(f"The training stream has no state, so its first {at.batches} batches are read again.")
         steps = tqdm(range(at.batches), "Resuming", leave=False, delay=2, disable=not self._shows_progress)
-        for number, batch in zip(steps, batches, strict=False):
-            if number == 0 and at.first not in (None, self._mark_of([batch])):
-                rank_zero_warn(
-                    "The training stream starts otherwise than in the checkpoint's run, so this epoch may repeat some "
-                    "samples and miss others. Have its order follow from a seed and `trainer.current_epoch`, or give "
-                    "it `state_dict` and `load_state_dict` under a `StatefulDataLoader`."
-                )
+        if sum(1 for _ in zip(steps, batches, strict=False)) == at.batches or at.first is None:
+            return batches
+        rank_zero_info("The training stream has ended before the checkpoint's place, so it is started anew.")
+        self._count_anew()
+        return self._iterator()
 
-    @staticmethod
-    def _mark_of(batches: list[Any]) -> Hashable:
-        return fingerprint_of(getattr(each, "checksum", each) for each in batches)
+    def _count_anew(self) -> None:
+        self._at, self._batches = self._at._replace(passed_over=self._at.passed_over + self._batches), 0
 
 
-class _Skipping:
-    """An index sampler that leaves out an epoch's first batches, and then calls `after_skipping`."""
-
-    def __init__(self, source: Any, rest: Rest, after_skipping: Callable[[], None]) -> None:
-        self._source, self._after_skipping = source, after_skipping
-        self.rest: Rest | None = rest
-        self.has_skipped = False
-
-    def __len__(self) -> int:
-        return len(self._source)
-
-    def __iter__(self) -> Iterator[Any]:
-        batches = iter(self._source)
-        return batches if self.rest is None else self._skipped(batches, self.rest)
-
-    def _skipped(self, every: Iterator[Any], rest: Rest) -> Iterator[Any]:
-        batches = rest(every)
-        self.has_skipped = True
-        self._after_skipping()
-        yield from batches
-
-
-def _after(count: int, batches: Iterator[Any]) -> Iterator[Any]:
-    deque(itertools.islice(batches, count), maxlen=0)
-    return batches
+def _mark_of(batches: list[Any]) -> Hashable:
+    """A rank's pieces of a global batch count by the whole batch's checksum, which any rank count gives."""
+    return fingerprint_of(getattr(batch, "checksum", batch) for batch in batches)
 
 
 def _datasets_in(loader: Any) -> Iterator[Any]:
@@ -262,8 +373,17 @@ def _datasets_in(loader: Any) -> Iterator[Any]:
             yield dataset
 
 
+def _draws_nothing(sampler: Any) -> bool:
+    is_batching = isinstance(sampler, BatchSampler) and type(sampler).__module__.startswith(("torch.", "torchdata."))
+    return is_batching or type(sampler) is SequentialSampler or is_plain_distributed(sampler)
+
+
 def _is_stateful(instance: object) -> bool:
     return hasattr(type(instance), "state_dict") and hasattr(type(instance), "load_state_dict")
+
+
+def _has_own_state(part: object) -> bool:
+    return _is_stateful(part) and not is_torchdatas(part)
 
 
 def _keeps_workers(loader: Any) -> bool:

@@ -1,239 +1,251 @@
-"""Go on from a checkpoint's place, as the unbroken run would."""
+"""Go on from a checkpoint's place, as the unbroken run would. The methods stand in the order of their calls."""
 
 import functools
-import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.fabric.utilities.data import sized_len
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from lightning_distplug.collectives.agreement import CollectiveError, share
+from lightning_distplug.collectives.agreement import share
 from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.compat.loaders import drawn_order, index_sampler, with_own_generator
-from lightning_distplug.compat.resuming import (
-    Counters,
-    as_in_epoch,
-    had_all_batches,
-    monitored_values,
-    set_counters,
-    stamp_of,
-    step_plateau_schedulers,
-    validation_loaders,
-)
-from lightning_distplug.compat.sharded import laid_out_like
+from lightning_distplug.compat import hook_calls, resuming
+from lightning_distplug.compat.loaders import is_indexed, with_own_generator
+from lightning_distplug.compat.resumed_scores import log_row
+from lightning_distplug.compat.resuming import Counters
 from lightning_distplug.compat.training_loops import forget_loader_states
-from lightning_distplug.data.plan import as_stock
-from lightning_distplug.data.shard import unpadded
 from lightning_distplug.training.feeding.loaders import Loaders
-from lightning_distplug.training.feeding.passes import LoaderPass, LoaderPosition, Rest
-from lightning_distplug.training.resume.places import EPOCH_END, START_HOOKS, Places, shape_of
-
-_LIGHTNINGS = "`DistPlugStrategy(exact_resume=False)` resumes as Lightning does, which repeats some samples"
+from lightning_distplug.training.resume.checkpoint import EPOCH_END, START_HOOKS, STEP, RankPart, StoredPlace
+from lightning_distplug.training.resume.gradients import restore_gradients
+from lightning_distplug.training.resume.hooks import MODULE, Hooks
+from lightning_distplug.training.resume.loader_plan import CALL, LoaderPlan, are_alike, part_of
+from lightning_distplug.training.resume.places import Places
+from lightning_distplug.training.resume.scores import Scores
+from lightning_distplug.training.resume.stops import load_schedule_states
 
 
 class PendingResume:
     """One checkpoint's place, from its loading until the first epoch's steps start.
 
+    Args:
+        restores_random: False if this launch has a new seed, which then decides all that is random.
+
     Attributes:
-        stage: What is to happen next.
+        saved: The place, less what has been caught up on since. A checkpoint that is saved meanwhile stores this.
+        must_end_epoch: Whether the fit has reached its end, but not the validation and hooks behind its last step.
     """
 
     def __init__(
         self,
-        saved: dict[str, Any],
+        saved: StoredPlace,
+        restores_random: bool,
         trainer: pl.Trainer,
         channel: Channel,
         data: Channel,
         loaders: Loaders,
         places: Places,
+        scores: Scores,
+        hooks: Hooks,
     ) -> None:
-        self.saved, self._trainer, self._channel, self._data = saved, trainer, channel, data
-        self._loaders, self._places = loaders, places
-        self.stage, self._counters = saved["stage"], Counters(*saved["counters"])
-        self._has_same_ranks = saved["rank_count"] == [channel.size, data.size]
-        self._is_whole = self._has_same_ranks and len(saved["ranks"]) == channel.size
-
-    @property
-    def fits(self) -> bool:
-        """Whether Lightning has restored the progress that was saved with this place."""
-        return stamp_of(self._trainer) == self.saved["stamp"]
+        self.saved, self._restores_random = saved.copy(), restores_random
+        self._trainer, self._channel, self._data, self._loaders = trainer, channel, data, loaders
+        self._places, self._scores, self._hooks = places, scores, hooks
+        self._has_same_ranks = tuple(saved["rank_count"]) == (channel.size, data.size)
+        self.must_end_epoch = False
 
     @property
     def is_in_epoch(self) -> bool:
-        return self.stage != START_HOOKS
+        return self.saved["stage"] != START_HOOKS
 
     @property
-    def known_splits(self) -> Sequence[bool] | None:
-        return self.saved["are_split"] if self.saved["rank_count"][1] > 1 or self._has_same_ranks else None
+    def _counters(self) -> Counters:
+        return Counters(*self.saved["counters"])  # type: ignore[arg-type]
+
+    @property
+    def known_splits(self) -> list[bool] | None:
+        """Which streams the checkpoint's run split, if that shows what the user wants."""
+        had_a_choice = self.saved["rank_count"][1] > 1 or self._has_same_ranks
+        return self.saved["are_split"] if had_a_choice and self._counters.total_batches else None
+
+    def to_store(self) -> StoredPlace:
+        place, hook = self.saved.copy(), self.saved["hook"]
+        if hook is not None and self._hooks.name == hook["name"]:
+            place["hook"] = {**hook, "left": self._hooks.left()}
+        return place
 
     @functools.cached_property
-    def _source(self) -> dict[str, Any] | None:
+    def _random_source(self) -> RankPart | None:
         """The stored rank whose random states this one takes. Ranks that are seeded alike stay alike."""
-        ranks, me = self.saved["ranks"], self._channel.me
-        if not self._is_whole and self._are_alike(self._places.random.checksums()):
-            return ranks[0]
-        return ranks[me] if me < len(ranks) else None
+        if not self._restores_random:
+            return None
+        has_all_ranks = self._has_same_ranks and len(self.saved["ranks"]) == self._channel.size
+        if not has_all_ranks and are_alike(self._channel, self._places.random.checksums()):
+            return self.saved["ranks"][0]
+        return part_of(self.saved, self._channel.me)
 
-    def _are_alike(self, checksums: Any) -> bool:
-        return all(each == checksums for each in share(self._channel, "a resume", checksums))
-
-    def _restore_random(self, moment: str) -> None:
-        self._places.random.set({} if self._source is None else self._source[moment])
+    def _restore_random(self, source: Any, moment: str) -> None:
+        if source is not None:
+            self._places.random.set(source[moment])
 
     @contextmanager
-    def setting_up(self) -> Iterator[None]:
-        """Make the loaders as they were made, but start none."""
+    def setting_up_loaders(self) -> Iterator[None]:
+        """Make the loaders in the epoch and the random state in which they were made."""
         forget_loader_states(self._trainer)
-        with self._places.random.kept(), as_in_epoch(self._trainer, self.saved["setup_epoch"]):
-            self._restore_random("at_setup")
+        with ExitStack() as stack:
+            stack.enter_context(resuming.as_in_epoch(self._trainer, self.saved["setup_epoch"]))
+            if self._random_source is not None:
+                stack.enter_context(self._places.random.kept())
+                self._restore_random(self._random_source, "at_setup")
             yield
 
-    def start(self, fit: ExitStack) -> None:
-        trainer, counters = self._trainer, self._counters
-        set_counters(trainer, counters)
+    # The start of the fit, before `on_train_start`.
+
+    def start(self, fit: ExitStack, stop_settings: str) -> None:
+        trainer, saved = self._trainer, self.saved
         trainer.fit_loop.setup_data()
+        self._set_up_validation(fit)
         for name, parameter in trainer.lightning_module.named_parameters():
-            parameter.requires_grad_(self.saved["requires_grad"].get(name, parameter.requires_grad))
-        device = trainer.strategy.root_device
-        monitored_values(trainer).update({name: each.to(device) for name, each in self.saved["monitored"].items()})
-        self._places.has_validated = self.saved["has_validated"]
-        for loader in validation_loaders(trainer) if self.saved["has_validated"] else ():
-            if getattr(loader, "persistent_workers", False) and loader.generator is None:
+            parameter.requires_grad_(saved["requires_grad"].get(name, parameter.requires_grad))
+        self._scores.restore_epoch_end_names(saved["epoch_end_names"])
+        self._call_monitors_that_were_left(stop_settings)
+        self._restore_monitored(saved["monitored"])
+        if saved["logger_row"]:
+            log_row(trainer, saved["logger_row"], is_of_epoch=saved["stage"] == EPOCH_END)
+            saved["logger_row"] = {}
+        resuming.set_counters(trainer, self._counters)
+        if saved["stage"] == EPOCH_END:
+            self._end_stored_epoch()
+        self._plan = LoaderPlan(saved, trainer, self._channel, self._data, self._loaders, self._restores_random)
+        resuming.set_counters(trainer, self._plan.counters)
+        self._keep_early_stop(stop_settings)
+        is_at_end = self._hooks.has_stopped_early or trainer.global_step == trainer.max_steps
+        is_epoch_allowed = trainer.max_epochs in (None, -1) or trainer.current_epoch < trainer.max_epochs  # type: ignore[operator]
+        self.must_end_epoch = is_at_end and is_epoch_allowed and self.is_in_epoch and saved["before_stop"] is None
+
+    def _set_up_validation(self, fit: ExitStack) -> None:
+        """The unbroken run has its persistent workers already, and draws no further seed for them."""
+        has_validated = self.saved["has_validated"]
+        self._places.note(has_validated=has_validated)
+        # `ModelCheckpoint` goes by the number of validation batches.
+        loaders = resuming.validation_loaders(self._trainer) if has_validated or self.saved["hook"] else []
+        for loader in loaders:
+            if has_validated and getattr(loader, "persistent_workers", False) and loader.generator is None:
                 fit.enter_context(with_own_generator(loader))
-        if self.stage == EPOCH_END:
-            if counters.is_last_batch or had_all_batches(trainer):
-                step_plateau_schedulers(trainer)
-            self.stage, self._counters = START_HOOKS, counters._replace(epoch=counters.epoch + 1)
-        self._resumes = self._plan()
-        set_counters(trainer, self._counters)
+
+    def _restore_monitored(self, values: dict[str, Any]) -> None:
+        device, monitored = self._trainer.strategy.root_device, resuming.monitored_values(self._trainer)
+        monitored.update({name: value.to(device) for name, value in values.items()})
+
+    def _call_monitors_that_were_left(self, stop_settings: str) -> None:
+        """Lightning's counters are still as it restored them, so these callbacks find the moment that they missed."""
+        trainer, saved, hook = self._trainer, self.saved, self.saved["hook"]
+        if hook is None or (hook["name"] == hook_calls.EPOCH_END and MODULE in hook["left"]):
+            return  # at an epoch's end they come after the module, whose hook needs the epoch's start hooks
+        self._restore_monitored(hook["monitored"])
+        self._hooks.go_on(hook["name"], hook["left"])
+        hook_calls.call_monitors(self._hooks, trainer, hook["name"])
+        saved["hook"] = {**hook, "left": left} if (left := self._hooks.left()) else None
+        self._hooks.move_on()
+        if self._hooks.has_stopped_early and saved["before_stop"] is None:
+            saved["stopped_early"] = stop_settings
+        elif self._hooks.has_stopped_early:  # in a check that the unbroken run does not make
+            trainer.should_stop = self._hooks.has_stopped_early = False
+
+    def _end_stored_epoch(self) -> None:
+        """Plateau schedulers step after an epoch's last hook, and so after its checkpoint."""
+        trainer, counters = self._trainer, self._counters
+        if resuming.had_all_batches(trainer):
+            with resuming.plateau_schedulers_only_if(trainer, self._scores.has_value):
+                resuming.step_plateau_schedulers(trainer)
+        self.saved["stage"], self.saved["counters"] = START_HOOKS, list(counters._replace(epoch=counters.epoch + 1))
+
+    def _keep_early_stop(self, stop_settings: str) -> None:
+        """Other limits, criteria, data or another seed say that the user wants more than the same run again."""
+        is_same_run = self._restores_random and not self._plan.has_other_data
+        if self.saved["stopped_early"] == stop_settings and is_same_run:
+            self._trainer.should_stop = self._hooks.has_stopped_early = True
+            rank_zero_info(
+                "`EarlyStopping` has ended the checkpoint's fit, so it stays ended. To train on, change `max_epochs` "
+                "or `max_steps`, or leave the callback out."
+            )
+
+    # The first epoch.
 
     def before_epoch(self) -> None:
-        loaders, first = self._loaders, self.saved["ranks"][0]
+        """Called before the start hooks, which run again if the epoch is one that the checkpoint stopped in."""
+        loaders, saved, self.must_end_epoch = self._loaders, self.saved, False
         loaders.release()
-        for each, (at, rest) in zip(loaders.plain, self._resumes, strict=False):
-            each.resume(at, self.is_in_epoch, rest)
-        for each, is_split, states in zip(loaders.passes, loaders.are_split, first["private"], strict=False):
-            if is_split and states is not None:
+        self._passes = loaders.plain
+        for each, how in zip(self._passes, self._plan.continuations, strict=False):
+            each.restore(how, self.is_in_epoch)
+        for each, states in zip(loaders.passes, saved["ranks"][0]["private"], strict=False):
+            if hasattr(each, "private") and states is not None and self._restores_random:
                 each.private.states = states
-        self._restore_random("at_hooks" if self.is_in_epoch else "random")
+        self._restore_random(self._random_source, "at_hooks" if self.is_in_epoch else "random")
+        load_schedule_states(self._trainer, saved["before_stop"] or {})
+        if not self.is_in_epoch:
+            self._restore_metrics_and_gradients()
 
     @contextmanager
     def starting_loaders(self) -> Iterator[None]:
-        if not self.is_in_epoch:
-            yield
-            return
-        ranks, me, random = self.saved["ranks"], self._channel.me, self._places.random
-        # Under exact_train, each rank has noise of its own.
-        own = self._source if self._loaders.exact is None else ranks[me] if me < len(ranks) else None
-        random.set({} if own is None else own["at_fetch"])
+        source = self._random_source if self.is_in_epoch else None
+        if source is not None and self._loaders.exact is not None:  # each rank then has noise of its own
+            source = part_of(self.saved, self._channel.me)
+        self._restore_random(source, "at_fetch")
+        if self._passes == self._loaders.plain:  # and they have not been loaded anew for this epoch
+            for each, how in zip(self._passes, self._plan.continuations, strict=False):
+                each.go_on(how, functools.partial(self._may_skip, each.loader))
         yield
-        random.set({} if own is None else own["random"])
-        parameters = dict(self._trainer.lightning_module.named_parameters())
-        for name, gradient in self.saved.get("gradients", {}).items():
-            parameters[name].grad = laid_out_like(gradient, parameters[name])
+        self._restore_random(source, "random")
+        if self.is_in_epoch:
+            self._places.note(sample_offset=self._plan.sample_offset)
+            self._restore_metrics_and_gradients()
+            self._scores.restore_logged(self.saved["ranks"])
 
-    def _plan(self) -> list[tuple[LoaderPosition, Rest | None]]:
-        """Return where each loader goes on. All ranks come to the same verdict."""
-        passes, saved, counters = self._loaders.plain, self.saved, self._counters
-        is_under_way = self.is_in_epoch and counters.batches > 0 and not counters.is_last_batch
-        shapes = [shape_of(each.loader) for each in passes]
-        shapes = share(self._channel, "a resume", shapes)[0]
-        if [each[0] for each in shapes] != [each[0] for each in saved["shapes"]] and not self._has_own_shares(shapes):
-            if is_under_way and passes:
-                rank_zero_warn(
-                    "The training data has changed since the checkpoint, so the rest of this epoch starts with its "
-                    "first batch."
-                )
-            return []
-        are_alike = self._is_whole or self._are_alike([each.random.checksums() for each in passes])
-        positions = [self._position(index, each, are_alike) for index, each in enumerate(passes)]
-        if not is_under_way or not passes:
-            return [(at, None) for at in positions]
-        is_dealt = len(passes) == 1 and None not in (*shapes[0], *saved["shapes"][0])
-        if is_dealt and (shapes != saved["shapes"] or saved["sample_offset"]):
-            return [self._dealt_anew(passes[0], positions[0], shapes[0])]
-        is_split = all(
-            flags == [True] or (len(flags) == ranks == 1)
-            for flags, ranks in (
-                (self._loaders.are_split, self._data.size),
-                (saved["are_split"], saved["rank_count"][1]),
-            )
-        )
-        if is_split and shapes == saved["shapes"]:
-            step = getattr(self._loaders.passes[0], "ranks", 1)
-            if not self._has_same_ranks and (length := sized_len(passes[0])) is not None:
-                self._end_after(math.ceil((min(length, self._most_steps * step) - positions[0].batches) / step))
-        elif self._has_same_ranks and [each[1:] for each in shapes] == [each[1:] for each in saved["shapes"]]:
-            self._require_all_positions(are_alike or all(each[2] for each in shapes))
-        elif shapes != saved["shapes"] or saved["rank_count"][1] != self._data.size or any(map(_is_own, shapes)):
-            raise CollectiveError(
-                f"The checkpoint has the loaders' positions of {saved['rank_count'][1]} ranks in mid-epoch, which do "
-                f"not say what is left for {self._data.size} with these loaders. Resume with that run's ranks and "
-                f"batch size, or from a checkpoint of an epoch's end. {_LIGHTNINGS}."
-            )
-        return [(at, None) for at in positions]
-
-    def _has_own_shares(self, shapes: list[Any]) -> bool:
-        """Those change their size with the rank count."""
-        return not self._has_same_ranks and len(shapes) == len(self.saved["shapes"]) and any(map(_is_own, shapes))
-
-    def _position(self, index: int, own: LoaderPass, are_alike: bool) -> LoaderPosition:
-        ranks, me = self.saved["ranks"], self._channel.me
-        if self._is_whole or (self._has_same_ranks and me < len(ranks)):
-            return LoaderPosition(**ranks[me]["positions"][index])
-        at = LoaderPosition(**ranks[0]["positions"][index])
-        if self._loaders.are_split[index] or (self._data.size == 1 and self.saved["are_split"][index]):
-            return at
-        if not are_alike and me:
-            at = at._replace(starts=[own.random.get()], generators={})
-        is_over = not self.is_in_epoch or self._counters.is_last_batch
-        batches = at.batches if at.cycled else self._counters.batches * self.is_in_epoch
-        return at._replace(batches=batches, ended=at.ended and is_over, first=None, state=None)
-
-    def _require_all_positions(self, order_is_known: bool) -> None:
-        if self._is_whole:
-            return
-        problem = "The checkpoint was saved after an exception, and has only rank 0's place in the training data."
-        if any(each["state"] is not None for each in self.saved["ranks"][0]["positions"]):
-            raise CollectiveError(f"{problem} Resume from one that `ModelCheckpoint` saved earlier. {_LIGHTNINGS}.")
-        if not order_is_known:
+    def _may_skip(self, loader: Any, starts_as_stored: bool | None) -> bool:
+        """A rank whose own first batch the checkpoint lacks goes by the ranks that can compare theirs."""
+        verdicts = [verdict for verdict in share(self._channel, CALL, starts_as_stored) if verdict is not None]
+        if not all(verdicts):
             rank_zero_warn(
-                f"{problem} The ranks are not seeded alike, so if their order is random, this epoch repeats some "
-                "samples and misses others. A checkpoint that `ModelCheckpoint` saved earlier has all places."
+                "The training loader starts otherwise than in the checkpoint's run, so no batches are skipped, and it "
+                "goes on from its own start, as under Lightning. That is right for a loader that finds its own place, "
+                "and for new data. If it should repeat its order, have that follow from a seed and "
+                "`trainer.current_epoch`, or give it `state_dict` and `load_state_dict` under a `StatefulDataLoader`."
             )
+        if starts_as_stored is not None:
+            return starts_as_stored
+        # No rank can compare if a DistributedSampler is dealt anew, or if the loader is torchdata's, which skips too.
+        return all(verdicts) if verdicts else is_indexed(loader)
+
+    def _restore_metrics_and_gradients(self) -> None:
+        saved, parts = self.saved, self.saved["ranks"]
+        if self._has_same_ranks:
+            self._scores.restore_metrics(parts, self._channel.me, self._channel.size)
+        else:  # tensor-parallel peers hold the same states, which count once
+            peers = saved["rank_count"][0] // saved["rank_count"][1]
+            self._scores.restore_metrics(parts[::peers], self._data.me, self._data.size)
+        if saved["lacks_scores"] and self.is_in_epoch:
+            rank_zero_warn(
+                "The checkpoint was saved after an exception or inside a step, where the scores so far cannot be "
+                "stored. This epoch's logged values and metrics cover only the steps after the resume."
+            )
+        restore_gradients(self._trainer.lightning_module, saved["gradients"])
+
+    def finish_validation_hook(self) -> None:
+        """`ModelCheckpoint` saves ahead of the module's `on_validation_end`, which may step a scheduler."""
+        hook = self.saved["hook"]
+        if hook is not None and hook["name"] == hook_calls.VALIDATION_END and self.saved["before_stop"] is None:
+            self._hooks.go_on(hook["name"], hook["left"])
+            self._trainer.validating = True
+            hook_calls.call_module(self._trainer, hook["name"])
+            self._trainer.training = True
 
     @property
-    def _most_steps(self) -> Any:
-        return self._trainer.num_training_batches
-
-    def _end_after(self, steps: int) -> None:
-        """Number the steps that are left so that they end where Lightning expects the epoch to."""
-        steps = max(steps, 0)
-        self._counters = self._counters._replace(batches=self._most_steps - steps, is_last_batch=not steps)
-
-    def _dealt_anew(self, own: LoaderPass, at: LoaderPosition, shape: Any) -> tuple[LoaderPosition, Rest]:
-        """A DistributedSampler's order is the same for any rank count, and the steps so far have had its start."""
-        (samples, batch_size, ranks), (_, size_before, ranks_before) = shape, self.saved["shapes"][0]
-        source = index_sampler(own.loader)
-        start = self.saved["sample_offset"] + self._counters.batches * size_before * ranks_before
-        left = max(0, min(samples, self._most_steps * batch_size * ranks) - start)
-        left -= left % batch_size * source.drop_last
-        self._end_after(math.ceil(left / (batch_size * ranks)))
-        self._places.sample_offset = start - self._counters.batches * batch_size * ranks
-
-        def rest(every: Iterator[Any]) -> Iterator[Any]:
-            next(every, None)
-            order = list(itertools.islice(drawn_order(unpadded(source.sampler, 0, 1)), start, start + left))
-            return iter(as_stock(order, ranks, batch_size, source.drop_last)[source.sampler.rank])
-
-        # All ranks must draw one order, so all go by the same random states.
-        starts = self.saved["ranks"][0]["positions"][0]["starts"]
-        return at._replace(batches=self._counters.batches, starts=starts, ended=False, state=None), rest
-
-
-def _is_own(shape: Sequence[int | None]) -> bool:
-    return shape[2] is None
+    def left_at_epoch_end(self) -> list[str] | None:
+        """Whom `on_train_epoch_end` has yet to reach, if the checkpoint was saved in it."""
+        hook, saved = self.saved["hook"], self.saved
+        was_in_hook = hook is not None and hook["name"] == hook_calls.EPOCH_END
+        return (
+            hook["left"] if hook and was_in_hook and saved["stage"] == STEP and saved["before_stop"] is None else None
+        )

@@ -1,277 +1,213 @@
-"""Where a fit is, at any moment at which a checkpoint may be saved."""
+"""Where a fit is, at any moment at which a checkpoint may be saved.
 
-import pickle
-from collections.abc import Callable
+Mostly that is the present moment. In three cases it is an earlier one, which is kept for the purpose:
+
+- the *window*: a step that has not reached its optimizer is run again, and so are the steps whose accumulated
+  gradients cannot be stored;
+- a *held* place: start hooks and a validation are run again as a whole;
+- the *stop*: what Lightning runs to end a fit in mid-epoch is not part of the fit that goes on (`stops.py`).
+"""
+
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
-import torch
-import torch.distributed as dist
-from lightning.fabric.utilities.data import sized_len
 from torch import Tensor
 
-from lightning_distplug.collectives.agreement import preparing, send_each, share
-from lightning_distplug.collectives.channel import Channel
-from lightning_distplug.collectives.payload.pickling import pickled
-from lightning_distplug.compat.loaders import index_sampler, is_indexed, pads
+from lightning_distplug.compat.namespaces import from_lightning
 from lightning_distplug.compat.resuming import (
     Counters,
     counters_of,
     had_all_batches,
     monitored_values,
     step_is_done,
+    steps_begun,
+    validates_only_to_stop,
 )
-from lightning_distplug.compat.sharded import holds_gradients_back, is_dtensor, whole
 from lightning_distplug.compat.training_loops import epoch_is_over, is_accumulating
-from lightning_distplug.data.random_state import RandomState, States, without_arrays
+from lightning_distplug.data.random_state import RandomState, States
 from lightning_distplug.training.feeding.loaders import Loaders
 from lightning_distplug.training.feeding.passes import LoaderPosition
-from lightning_distplug.training.logged_values import LoggedValues
+from lightning_distplug.training.resume.checkpoint import EPOCH_END, START_HOOKS, STEP, STEP_END, VALIDATION, Stage
+from lightning_distplug.training.resume.gradients import UnusedGradients
+from lightning_distplug.training.resume.hooks import Hooks
+from lightning_distplug.training.resume.scores import RankScores, Scores
+from lightning_distplug.training.resume.stops import schedule_states
 
-# What is to happen next. These names are stored.
-START_HOOKS, STEP, VALIDATION, STEP_END, EPOCH_END = "start hooks", "step", "validation", "step end", "epoch end"
 
-_CALL = "save_checkpoint"
-
-
-class _Reading(NamedTuple):
-    """Where the loaders are."""
+class Reading(NamedTuple):
+    """Where this rank's loaders are."""
 
     positions: list[LoaderPosition]
     private: list[States | None]  # of split streams
     random: States  # under which the next batch is loaded
 
 
-class _Place(NamedTuple):
-    stage: str
+class Background(NamedTuple):
+    """The part of a place that does not change from step to step."""
+
+    setup_epoch: int = 0  # in which the loaders were made
+    at_setup: States = {}  # noqa: RUF012  # the random state then
+    at_hooks: States = {}  # noqa: RUF012  # the random state before this epoch's start hooks
+    sample_offset: int = 0
+    has_validated: bool = False
+
+
+class Place(NamedTuple):
+    """One moment on this rank. `checkpoint.py` describes the fields."""
+
+    stage: Stage
     counters: Counters
-    global_step: int
-    reading: _Reading
+    updates: int  # a number that grows with each optimizer step
+    reading: Reading
     random: States
-    at_setup: tuple[int, States]  # the epoch, and the random state, in which the loaders were made
-    at_hooks: States
-    logged: dict[str, Any]
     monitored: dict[str, Tensor]
-    has_gradients: bool
+    has_stopped_early: bool
+    background: Background
+    scores: RankScores | None = None  # `None` in the window, since a copy in each step would cost too much
+    gradients: dict[str, Tensor] | None = None  # `None` if no rank can have any that are unused
+    schedules: dict[str, Any] | None = None  # only at the stop
 
 
 class Places:
-    """
-    Attributes:
-        sample_offset: By how many samples this epoch is ahead of its steps, after a resume on another rank count.
-    """
-
-    def __init__(
-        self,
-        trainer: pl.Trainer,
-        channel: Channel,
-        data: Channel,
-        loaders: Loaders,
-        values: LoggedValues,
-        accumulation: Callable[[], dict[str, Any]],
-    ) -> None:
-        self._trainer, self._channel, self._data, self._loaders = trainer, channel, data, loaders
-        self._values, self._accumulation = values, accumulation
+    def __init__(self, trainer: pl.Trainer, loaders: Loaders, scores: Scores, hooks: Hooks) -> None:
+        self._trainer, self._loaders, self._scores, self._hooks = trainer, loaders, scores, hooks
         self.random = RandomState(trainer.strategy.root_device)
-        self.at_setup: tuple[int, States] = 0, {}
-        self.at_hooks: States = {}
-        self.sample_offset = self._batches_before = 0
-        self.has_started = self.has_validated = False
+        self.gradients = UnusedGradients(trainer)
+        self.background = Background()
+        self.stage = START_HOOKS
         self._trained_at_first: set[tuple[str, bool]] = set()
-        self._stage, self._is_in_step = START_HOOKS, False
-        self._held: _Place | None = None  # stands for the place while hooks run that would be run again
-        self._window: _Place | None = None  # before the first step whose gradients are not used up
-        self._behind: _Reading | None = None  # if the fetcher has read a batch ahead
-        self._gathered: dict[str, Any] | None = None
+        self._step_under_way: int | None = None  # the number of this epoch's batches before it
+        self._has_no_more_steps = False
+        self._window: Place | None = None
+        self._held: Place | None = None
+        self._stop: Place | None = None
+        self._behind: Reading | None = None  # before the batch that Lightning's fetcher has read ahead
 
-    def start_fit(self) -> None:
+    # The loop's points.
+
+    def start_fit(self, fit: ExitStack) -> None:
         self._trained_at_first = self._trained()
+        self.gradients.watch(fit)
+
+    def note(self, **background: Any) -> None:
+        self.background = self.background._replace(**background)
+
+    def enter(self, stage: Stage) -> None:
+        self.stage, self._held, self._step_under_way = stage, None, None
+
+    def before_epoch(self) -> None:
         self.enter(START_HOOKS)
+        self._stop = self._window = self._behind = None
+        self._has_no_more_steps = False
+        self._held = self._now()
+
+    def before_step(self, reads_ahead: bool) -> None:
+        """This runs in every step, so it takes only what cannot be found out later."""
+        counters, window = counters_of(self._trainer), self._window
+        self._step_under_way, self._stop = counters.batches, None
+        opens_window = window is None or not self._adds_to(window, counters.batches)
+        if not (opens_window or reads_ahead):
+            return
+        random = self.random.get()
+        if opens_window:
+            reading = self._behind or self._reading(random, at_start=not counters.batches)
+            self._window = self._place(counters, reading, random)
+        if reads_ahead:
+            self._behind = self._reading(random)
+
+    def _adds_to(self, window: Place, batches: int) -> bool:
+        """Return whether the next step's gradients add to some that were made since `window`."""
+        if self._trainer.lightning_module.automatic_optimization:
+            return batches % self._trainer.accumulate_grad_batches != 0
+        return window.updates == self._updates() and bool(self.gradients.by_name())
+
+    def before_validation(self) -> None:
+        trainer = self._trainer
+        self.enter(VALIDATION)
+        self._held = self._now()
+        if not had_all_batches(trainer) and validates_only_to_stop(trainer):
+            self._stop = self._held._replace(stage=STEP_END, schedules=schedule_states(trainer))
+        is_overridden = from_lightning(trainer, "utilities.model_helpers.is_overridden")
+        module = trainer.lightning_module
+        if not module.automatic_optimization and not is_overridden("on_validation_model_zero_grad", module):
+            self._held = self._held._replace(gradients=None)  # Lightning is about to drop them
+
+    def after_steps(self) -> None:
+        """Call this before the loaders are told that the epoch has ended."""
+        trainer = self._trainer
+        self.enter(STEP)
+        if self._stop is None and (epoch_is_over(trainer) or trainer.should_stop) and not had_all_batches(trainer):
+            self._stop = self._now()._replace(schedules=schedule_states(trainer))
+        self._has_no_more_steps = True
+        if self._stop is None:
+            self._window = self._behind = None
+
+    # For a checkpoint.
+
+    def current(self) -> Place:
+        if (kept := self._stop or self._held) is not None:
+            return kept
+        if self._step_under_way is None or self._window is None:
+            return self._now()
+        return self._now()._replace(stage=VALIDATION) if self.is_after_update else self._rewound(self._window)
+
+    @property
+    def is_after_update(self) -> bool:
+        """Whether a step is under way that counts as done, because the weights or the gradients have it."""
+        trainer, window = self._trainer, self._window
+        if self._step_under_way is None or window is None:
+            return False
+        was_fetched = counters_of(trainer).batches > self._step_under_way
+        return (was_fetched and step_is_done(trainer)) or window.updates != self._updates()
+
+    def without_gradients(self) -> Place:
+        """Return the last place that needs no stored gradients, if the weights are still those of that place."""
+        place, window = self.current(), self._window
+        if place.gradients is None:
+            return place
+        is_automatic = self._trainer.lightning_module.automatic_optimization
+        if window is not None and window.updates == place.updates and (is_automatic or place.gradients):
+            return self._rewound(window)._replace(schedules=place.schedules)
+        return place._replace(gradients=None)
+
+    def _rewound(self, window: Place) -> Place:
+        if steps_begun(self._trainer) != window.counters.batches:
+            return window
+        return window._replace(scores=self._scores.so_far(is_in_epoch=True))  # no step has added to them since
+
+    def frozen_or_unfrozen(self) -> dict[str, bool]:
+        return dict(sorted(self._trained() - self._trained_at_first))
 
     def _trained(self) -> set[tuple[str, bool]]:
         return {(name, each.requires_grad) for name, each in self._trainer.lightning_module.named_parameters()}
 
-    def enter(self, stage: str, holds: bool = False) -> None:
-        self._stage, self._held, self._gathered, self._is_in_step = stage, None, None, False
-        if holds:
-            self._held = self._now()
-
-    def start_steps(self) -> None:
-        self.has_started = True
-        self.enter(STEP)
-        self._window = self._behind = None
-
-    def before_fetch(self, reads_ahead: bool) -> None:
-        trainer = self._trainer
-        self._batches_before = counters_of(trainer).batches
-        if self._window is None or self._batches_before % trainer.accumulate_grad_batches == 0:
-            self._window = self._now(is_light=True)
-        self._is_in_step = True
-        if reads_ahead:
-            self._behind = self._reading(self.random.get())
-
-    def end_steps(self) -> None:
-        """An epoch that a limit or a stop has cut short goes on, if a later run allows for that."""
-        trainer = self._trainer
-        was_stopped = (epoch_is_over(trainer) or trainer.should_stop) and not had_all_batches(trainer)
-        self.enter(STEP)
-        self._held = self._now(is_over=not was_stopped)
-        self._window = self._behind = None
-
-    def end_epoch(self, stage: str) -> None:
-        if self._held is None or self._held.counters.is_last_batch:
-            self.enter(stage)
-
-    def note_epoch_values(self) -> None:
-        """Plateau schedulers step after an epoch's checkpoint, and Lightning computes their values only when asked."""
-        monitored_values(self._trainer).update(self._trainer.callback_metrics)
-
-    def gather_ahead(self) -> None:
-        """A signal ends the fit with an exception, after which the ranks cannot ask each other."""
-        self._gathered = self._state(self._without_gradients(), together=True)
-
-    def gather_at_end(self) -> None:
-        self._gathered = self._state(self._current(), together=True)
-
-    def state(self, together: bool) -> dict[str, Any]:
-        """Return, on rank 0, what a checkpoint needs. If the ranks are `together`, all must call this."""
-        if not together and self._gathered is not None:
-            return self._gathered
-        if together and self._stage == EPOCH_END:
-            self.note_epoch_values()
-        together |= not self._channel.peers
-        has_gradients = together and not holds_gradients_back(self._trainer.lightning_module)
-        return self._state(self._current() if has_gradients else self._without_gradients(), together)
-
-    def _without_gradients(self) -> _Place:
-        place = self._current()
-        return (self._window or place)._replace(has_gradients=False) if place.has_gradients else place
-
-    def _current(self) -> _Place:
-        if self._held is not None:
-            return self._held
-        trainer, window = self._trainer, self._window
-        if not self._is_in_step:
-            return self._now()
-        assert window is not None
-        is_done = step_is_done(trainer) and counters_of(trainer).batches > self._batches_before
-        if is_done or trainer.global_step != window.global_step:
-            return self._now()._replace(stage=VALIDATION)
-        return window
-
-    def _now(self, is_light: bool = False, is_over: bool = False) -> _Place:
-        trainer, counters = self._trainer, counters_of(self._trainer)
-        counters = counters._replace(is_last_batch=counters.is_last_batch or is_over)
-        random = self.random.get()
-        is_in_epoch = self._stage not in (START_HOOKS, EPOCH_END)
+    def _now(self) -> Place:
+        trainer, counters, random = self._trainer, counters_of(self._trainer), self.random.get()
+        counters = counters._replace(is_last_batch=counters.is_last_batch or self._has_no_more_steps)
+        is_in_epoch = self.stage not in (START_HOOKS, EPOCH_END)
         if is_in_epoch and counters.is_last_batch:
             reading = self._reading(random)
-            reading = reading._replace(positions=[each._replace(ended=True) for each in reading.positions])
+            reading = reading._replace(positions=[position._replace(ended=True) for position in reading.positions])
         else:
             reading = self._behind or self._reading(random, at_start=not (is_in_epoch and counters.batches))
-        return _Place(
-            self._stage,
-            counters,
-            trainer.global_step,
-            reading,
-            random,
-            self.at_setup,
-            self.at_hooks,
-            {} if is_light or not is_in_epoch else self._values.so_far(),
-            dict(monitored_values(trainer)),
-            not (is_light or is_over) and is_in_epoch and self._has_unused_gradients(),
+        if trainer.lightning_module.automatic_optimization:
+            has_gradients = is_in_epoch and not counters.is_last_batch and is_accumulating(trainer)
+        else:
+            has_gradients = True
+        gradients = self.gradients.by_name() if has_gradients else None
+        return self._place(counters, reading, random)._replace(
+            scores=self._scores.so_far(is_in_epoch), gradients=gradients
         )
 
-    def _reading(self, random: States, at_start: bool = False) -> _Reading:
-        loaders = self._loaders
-        private = [
-            each.private.states if split else None
-            for each, split in zip(loaders.passes, loaders.are_split, strict=True)
-        ]
-        positions = [each.position(at_start) for each in loaders.plain]
-        return _Reading(positions, private, random if positions else {})
+    def _place(self, counters: Counters, reading: Reading, random: States) -> Place:
+        monitored, has_stopped = monitored_values(self._trainer).copy(), self._hooks.has_stopped_early
+        return Place(self.stage, counters, self._updates(), reading, random, monitored, has_stopped, self.background)
 
-    def _has_unused_gradients(self) -> bool:
-        trainer = self._trainer
-        if trainer.lightning_module.automatic_optimization:
-            return is_accumulating(trainer)
-        return self._window is not None and self._window.global_step == trainer.global_step
+    def _updates(self) -> int:
+        return self._trainer.fit_loop.epoch_loop.global_step + self.gradients.manual_updates
 
-    def _state(self, place: _Place, together: bool) -> dict[str, Any]:
-        channel, reading = self._channel, place.reading
-        own = {
-            "random": without_arrays(place.random),
-            "at_setup": without_arrays(place.at_setup[1]),
-            "at_hooks": without_arrays(place.at_hooks),
-            "at_fetch": without_arrays(reading.random),
-            "private": list(map(without_arrays, reading.private)),
-            "positions": [_plain(each) for each in reading.positions],
-            "logged": place.logged if together else {},
-        }
-        ranks = [own]
-        if together and channel.peers:
-            with preparing(channel, _CALL):
-                messages = [pickled(own, "a loader's state")] + [b""] * (channel.size - 1)
-            received = send_each(channel, _CALL, messages)
-            ranks = [] if channel.me else _each_once([pickle.loads(each) for each in received])
-        state = {
-            "stage": place.stage,
-            "counters": list(place.counters),
-            "rank_count": [channel.size, self._data.size],
-            "setup_epoch": place.at_setup[0],
-            "sample_offset": self.sample_offset,
-            "are_split": self._loaders.are_split,
-            "shapes": [shape_of(each.loader) for each in self._loaders.plain],
-            "has_validated": self.has_validated,
-            "monitored": {
-                name: each.detach().cpu() for name, each in place.monitored.items() if isinstance(each, Tensor)
-            },
-            "requires_grad": dict(sorted(self._trained() - self._trained_at_first)),  # as hooks have changed it
-            "ranks": ranks,
-        }
-        if place.has_gradients:
-            state.update(gradients=self._mean_gradients(), accumulation=self._accumulation())
-        return state
-
-    def _mean_gradients(self) -> dict[str, Tensor]:
-        """DDP will average them in the end, so their mean serves every rank, on any rank count."""
-        parameters, data = dict(self._trainer.lightning_module.named_parameters()), self._data
-        own = {name: each.grad.is_sparse for name, each in parameters.items() if each.grad is not None}
-        are_sparse = {name: kind for each in share(data, _CALL, own) for name, kind in each.items()}
-        means = {}
-        for name in sorted(are_sparse):
-            gradient = parameters[name].grad
-            gradient = torch.zeros_like(parameters[name]) if gradient is None else gradient.detach()
-            mean = whole(gradient) if is_dtensor(gradient) else gradient.to_dense() / data.size
-            if data.peers and not is_dtensor(gradient):
-                dist.all_reduce(mean, group=data.group)
-            if self._channel.me == 0:
-                means[name] = mean.cpu().to_sparse(1) if are_sparse[name] else mean.cpu()
-        return means
-
-
-def shape_of(loader: Any) -> list[int | None]:
-    """Return the dataset's size, the batch size, and among how many ranks a DistributedSampler deals single samples."""
-    source = index_sampler(loader) if is_indexed(loader) else None
-    sampler: Any = getattr(source, "sampler", None)
-    is_dealt = pads(sampler) and type(source).__name__ == "BatchSampler"
-    batch_size = getattr(loader if source is None else source, "batch_size", None)
-    samples = sized_len(sampler.dataset if is_dealt else getattr(loader, "dataset", loader))
-    return [samples, batch_size if isinstance(batch_size, int) else None, sampler.num_replicas if is_dealt else None]
-
-
-def _plain(position: LoaderPosition) -> dict[str, Any]:
-    starts = list(map(without_arrays, position.starts))
-    return position._replace(starts=starts, generators=without_arrays(position.generators))._asdict()
-
-
-def _each_once(ranks: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Make equal random states one object, which a checkpoint then holds once."""
-    known: dict[Any, Any] = {}
-    for each in ranks:
-        starts = (states for position in each["positions"] for states in position["starts"])
-        for states in (each["random"], each["at_setup"], each["at_hooks"], each["at_fetch"], *starts):
-            for name, state in states.items():
-                key = state.numpy().tobytes() if isinstance(state, Tensor) else pickle.dumps(state)
-                states[name] = known.setdefault(key, state)
-    return ranks
+    def _reading(self, random: States, at_start: bool = False) -> Reading:
+        positions = [each.position(at_start) for each in self._loaders.plain]
+        private = [each.private.states if hasattr(each, "private") else None for each in self._loaders.passes]
+        return Reading(positions, private, random if positions else {})
