@@ -1,4 +1,8 @@
-"""Tell whether ranks hold the same data, from a few entries of it."""
+"""Digest large data, such as a dataset or a model's weights, from a few entries that are spread over it.
+
+Output folders store these digests, so the value for any given data must never change. To compare the batches that
+ranks have loaded, use `fingerprint.py`, which reads every sample and ignores their order.
+"""
 
 import functools
 import hashlib
@@ -10,9 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.utils.data import ConcatDataset, Dataset, Subset
+from torch.utils.data import Dataset
 
 from lightning_distplug.adapters.datasets import is_table, stored_rows
+from lightning_distplug.adapters.pandas import is_frame
 from lightning_distplug.compat.sharded import whole
 
 _ENTRIES = 16
@@ -23,14 +28,15 @@ DIGESTED_STEPS = 0, 1, 2, 10, 100
 
 
 def digest(data: Any) -> str | None:
-    """Return a digest of a batch, or `None` if it holds nothing that can be compared."""
+    """Digest tensors, arrays, text and numbers, also in lists and dicts. Return `None` if `data` holds none."""
     parts = list(_sampled(data, 6))
     return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest() if parts else None
 
 
 def dataset_digest(dataset: Any) -> str | None:
     """Digest what a dataset stores for each sample. Loading one could open files, which forked workers would share."""
-    return digest(list(_columns(dataset, 4)))
+    columns = stored_columns(dataset, with_frames=False)
+    return digest([stored_rows(each, spread(len(each), _ENTRIES)) if is_table(each) else each for each in columns])
 
 
 def weights_digest(module: nn.Module) -> str | None:
@@ -40,33 +46,22 @@ def weights_digest(module: nn.Module) -> str | None:
     return digest("".join(filter(None, map(digest, plain))))
 
 
-def split_digest(dataset: Any, depth: int = 4) -> str | None:
-    """Digest the indices of the `Subset`s in a dataset, as `random_split` makes them."""
-    if not (depth and isinstance(dataset, Dataset)):
-        return None
-    parts = [digest(getattr(dataset, "indices", None))] if isinstance(dataset, Subset) else []
-    inner = dataset.datasets if isinstance(dataset, ConcatDataset) else getattr(dataset, "__dict__", {}).values()
-    parts += [split_digest(each, depth - 1) for each in inner]
-    return " ".join(filter(None, parts)) or None
-
-
-def _columns(dataset: Any, depth: int) -> Iterator[Any]:
-    if is_table(dataset):
-        yield stored_rows(dataset, _spread(len(dataset), _ENTRIES))
-    elif isinstance(dataset, (list, tuple, range, Tensor, np.ndarray)):
+def stored_columns(dataset: Any, with_frames: bool, depth: int = 4) -> Iterator[Any]:
+    """Yield the lists, arrays and tables in which a dataset, or one inside it, has an entry for each sample."""
+    if is_table(dataset) or _length(dataset, with_frames) is not None:
         yield dataset
     elif depth and hasattr(dataset, "__dict__") and hasattr(dataset, "__len__"):
         for attribute in vars(dataset).values():
             is_group = isinstance(attribute, (list, tuple)) and len(attribute) != len(dataset)
             for value in attribute[:_ENTRIES] if is_group else [attribute]:
-                if isinstance(value, Dataset) or is_table(value) or _length(value) == len(dataset):
-                    yield from _columns(value, depth - 1)
+                if isinstance(value, Dataset) or is_table(value) or _length(value, with_frames) == len(dataset):
+                    yield from stored_columns(value, with_frames, depth - 1)
 
 
-def _length(value: Any) -> int | None:
+def _length(value: Any, with_frames: bool) -> int | None:
     if isinstance(value, (Tensor, np.ndarray)):
         return value.shape[0] if value.ndim else None
-    return len(value) if isinstance(value, (list, tuple, range)) else None
+    return len(value) if isinstance(value, (list, tuple, range)) or (with_frames and is_frame(value)) else None
 
 
 def _sampled(node: Any, depth: int) -> Iterator[Any]:
@@ -79,7 +74,7 @@ def _sampled(node: Any, depth: int) -> Iterator[Any]:
         if node.dtype != object:
             yield np.atleast_1d(node)[_spread_over(node.shape)].tolist()
     elif depth and isinstance(node, (list, tuple, range)):
-        for index in _spread(len(node), _ENTRIES):
+        for index in spread(len(node), _ENTRIES):
             yield from _sampled(node[index], depth - 1)
     elif depth and (isinstance(node, Mapping) or hasattr(node, "num_graphs")):  # a dict, or a batch of PyG
         fields = node if isinstance(node, Mapping) else node.to_dict()
@@ -87,11 +82,12 @@ def _sampled(node: Any, depth: int) -> Iterator[Any]:
             yield from _sampled(fields[key], depth - 1)
 
 
-def _spread(length: int, count: int) -> list[int]:
+def spread(length: int, count: int) -> list[int]:
+    """Return at most `count` indices, evenly spaced from the first to the last."""
     return np.linspace(0, length - 1, min(length, count), dtype=np.int64).tolist()
 
 
 @functools.lru_cache(256)
 def _spread_over(shape: tuple[int, ...]) -> tuple[Any, ...]:
-    flat = np.array(_spread(int(np.prod(shape)), _ELEMENTS), np.int64)
+    flat = np.array(spread(int(np.prod(shape)), _ELEMENTS), np.int64)
     return tuple(map(np.array, np.unravel_index(flat, shape or (1,))))

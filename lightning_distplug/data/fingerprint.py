@@ -1,4 +1,7 @@
-"""Tell whether ranks have loaded the same samples, in whatever order."""
+"""Tell whether ranks have loaded the same samples, in whatever order and however they were batched.
+
+Checkpoints and output folders store these fingerprints, so the value for any given batch must never change.
+"""
 
 import pickle
 import zlib

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_distplug.compat.loaders import is_indexed, with_attributes
+from lightning_distplug.data.index_batches import IndexBatches
+from lightning_distplug.data.plan import Batches, by_cost
 
 _LENGTHS = "_distplug_lengths"
 
@@ -45,11 +47,29 @@ def with_lengths(loader: DataLoader, lengths: Sequence[float] | np.ndarray | Ten
         raise ValueError(f"with_lengths: there are {len(numbers)} lengths for {samples} samples. Give one for each.")
     if len(bad := np.flatnonzero(~(np.isfinite(numbers) & (numbers >= 0)))):
         raise ValueError(f"with_lengths: the length of sample {bad[0]} is {numbers[bad[0]]}. Give numbers from 0.")
-    return with_attributes(loader, **{_LENGTHS: numbers.astype(np.float64)})
+    narrow = numbers.astype(np.float32)  # half the memory, and exact for whole numbers up to 16 million
+    return with_attributes(loader, **{_LENGTHS: narrow if (narrow == numbers).all() else numbers.astype(np.float64)})
 
 
 def lengths_of(loader: Any) -> np.ndarray | None:
     return vars(loader).get(_LENGTHS) if is_indexed(loader) else None
+
+
+def by_length(batches: Batches, lengths: np.ndarray, ranks: int, batch_size: int) -> list[Batches]:
+    """Batch samples of like lengths, and give the ranks equal work. The longest come first, and fail early if at all.
+
+    >>> shares = by_length([[0, 1], [2, 3], [4]], np.array([1, 9, 2, 8, 3]), 2, 2)
+    >>> [[list(batch) for batch in share] for share in shares]
+    [[[1, 3]], [[4, 2], [0]]]
+    """
+    given = (batches if isinstance(batches, IndexBatches) else IndexBatches(batches)).indices
+    order = given[np.argsort(-lengths[given], kind="stable")]
+    starts = np.arange(0, len(order), batch_size)
+    costs = np.minimum(batch_size, len(order) - starts) * lengths[order[starts]].astype(np.float64)
+    return [
+        IndexBatches(order[place * batch_size : (place + 1) * batch_size] for place in places)
+        for places in by_cost(costs.tolist(), ranks)
+    ]
 
 
 def _slices(lengths: Any) -> bool:

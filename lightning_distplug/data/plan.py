@@ -8,8 +8,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 Batches = Sequence[Any]
 
 
@@ -217,16 +215,3 @@ def by_cost(costs: Sequence[float], ranks: int) -> list[list[int]]:
         heapq.heapreplace(loads, (load + costs[place], count + 1, rank))
         shares[rank].append(place)
     return shares
-
-
-def by_length(samples: Sequence[int], lengths: np.ndarray, ranks: int, batch_size: int) -> list[Batches]:
-    """Batch samples of like lengths, and give the ranks equal work. The longest come first, and fail early if at all.
-
-    >>> by_length(range(5), np.array([1, 9, 2, 8, 3]), 2, 2)
-    [[[1, 3]], [[4, 2], [0]]]
-    """
-    given = np.asarray(samples, np.int64)
-    order = given[np.argsort(-lengths[given], kind="stable")].tolist()
-    batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
-    costs = [len(batch) * float(lengths[batch[0]]) for batch in batches]
-    return [[batches[place] for place in places] for places in by_cost(costs, ranks)]

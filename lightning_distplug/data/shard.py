@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from lightning_distplug.compat.loaders import (
     with_index_sampler,
     wrapped_sampler,
 )
+from lightning_distplug.data.index_batches import IndexBatches
 from lightning_distplug.data.plan import Batches
 
 _ORIGINAL, _SHARD = "_distplug_original", "_distplug_shard"
@@ -63,7 +65,7 @@ class Shard:
 
     def __getitem__(self, step: int) -> Any:
         batch = self.planned()[step]
-        return list(batch) if isinstance(batch, range) else batch
+        return list(batch) if isinstance(batch, range | array) else batch
 
     def __len__(self) -> int:
         return len(self.source if self.batches is None else self.batches)
@@ -93,17 +95,23 @@ class Shard:
     def has_position(self) -> bool:
         return has_position(self.original)
 
-    def list_all(self, limit: int | None) -> list[Any]:
-        """Return the first `limit` batches of one device, and draw the random numbers that it would."""
+    def list_all(self, limit: int | None, packed: bool = False) -> Batches:
+        """Return the first `limit` batches of one device, and draw the random numbers that it would.
+
+        `packed` saves memory, and needs batches of integers.
+        """
         remaining = take_remaining_batches(self.original, self.whole)
         self.was_resumed = remaining is not None
         source = self.source
-        if remaining is None and type(source) is BatchSampler and type(source.sampler) is SequentialSampler:
+        is_in_order = type(source) is BatchSampler and type(source.sampler) is SequentialSampler
+        if remaining is None and is_in_order and not packed:
             samples, size = range(len(source.sampler)), source.batch_size
             return [samples[index * size : (index + 1) * size] for index in range(len(source))[:limit]]
         if self.whole.num_workers and limit == sized_len(source):
             limit = None  # workers read ahead to the end, where a random sampler draws once more
         batches = itertools.islice(source if remaining is None else remaining, limit)
+        if packed:
+            return IndexBatches(batches)
         return [list(batch) for batch in batches] if self.yields_lists else list(batches)
 
     def stock_order(self) -> Sequence[Any]:

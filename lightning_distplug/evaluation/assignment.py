@@ -119,6 +119,7 @@ class Assignment:
         sizes, places, replicas = zip(
             *self._checks.compare_datasets(loaders, [each.shard for each in self.parts], own), strict=True
         )
+        self._checks.require_no_leak(self._loop.trainer)
         for index, (part, processed) in enumerate(zip(self.parts, loaders, strict=True)):
             part.places = _declared([each[index] for each in replicas]) or places
             part.has_batches = any(each[index][0] for each in sizes)
@@ -265,9 +266,9 @@ class Assignment:
         # Stock DDP's shuffle draws nothing from the global generator, which training goes on with.
         keeps_state = loop.trainer.state.fn == "fit" and shard.sampler is not None and shard.sampler.shuffle
         with torch.random.fork_rng(devices=[], enabled=keeps_state):
-            batches = shard.list_all(steps or dealer.wanted)
+            batches = shard.list_all(steps or dealer.wanted, packed=dealer.lengths is not None)
         if steps is None:
-            return lambda: dealer.from_batches(shard.select(batches))
+            return lambda: dealer.from_batches(batches if shard.select is list else shard.select(batches))
         return partial(dealer.step_by_step, batches, steps, loop.combination == "max_size_cycle")
 
     def _for_each_rank(self, part: AssignedLoader, shares: list[Batches]) -> list[_Share]:

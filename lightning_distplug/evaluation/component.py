@@ -59,6 +59,11 @@ class Evaluation(Component):
         enter(_ALL_GATHER.wrap(from_lightning(trainer, "LightningModule"), "all_gather", _whole_structures))
         proceed(trainer)
 
+    def on_train_start(self, proceed: Proceed) -> None:
+        if self._evaluation is not None:  # a sanity check sets up its data before there is any training data
+            self._evaluation.checks.require_no_leak(self.trainer)
+        proceed()
+
     def validation_step(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
         if self._evaluation is None:
             return proceed(*args, **kwargs)

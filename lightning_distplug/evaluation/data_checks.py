@@ -6,17 +6,19 @@ from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import lightning.pytorch as pl
 from lightning.fabric.utilities.data import sized_len
 
-from lightning_distplug.adapters.datasets import is_table
 from lightning_distplug.adapters.litdata import every_sample_kept
-from lightning_distplug.collectives.agreement import CollectiveError, preparing, require_same, share
+from lightning_distplug.collectives.agreement import preparing, require_same, share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.compat.loaders import is_indexed
-from lightning_distplug.data.digests import dataset_digest, split_digest
+from lightning_distplug.compat.namespaces import from_lightning
 from lightning_distplug.data.plan import Batches, without_padding
 from lightning_distplug.data.shard import Shard, sampler_of
+from lightning_distplug.data.stored_samples import content_digest
 from lightning_distplug.data.streams import StreamShard
+from lightning_distplug.evaluation.leaks import require_no_leak
 from lightning_distplug.warn_once import WarnOnce
 
 _CALL = "exact evaluation"
@@ -28,6 +30,7 @@ class DataChecks:
         self._channel, self._warn, self._until_teardown = channel, warn, until_teardown
         self._have_one_dataset: list[bool] = []
         self._look_whole: list[int] = []  # the loaders of which every rank seems to draw all
+        self._differing: dict[int, Any] = {}  # the datasets that we shard although they differ, by the loader's index
 
     def keep_last_samples(self, loader: Any) -> None:
         self._until_teardown.enter_context(every_sample_kept(loader))
@@ -36,33 +39,33 @@ class DataChecks:
         """Check that the ranks hold the same data wherever we shard it, and return each rank's `own`."""
         with preparing(self._channel, _CALL):
             datasets: list[Any] = [each.dataset if is_indexed(each) else None for each in loaders]
-            contents = [(sized_len(each), dataset_digest(each) if self._channel.peers else None) for each in datasets]
-            report = list(map(_kind, shards)), contents, list(map(split_digest, datasets)), own
-        kinds, all_contents, splits, owns = zip(*share(self._channel, _CALL, report), strict=True)
+            contents = [(sized_len(each), content_digest(each) if self._channel.peers else None) for each in datasets]
+            report = list(map(_kind, shards)), contents, own
+        kinds, all_contents, owns = zip(*share(self._channel, _CALL, report), strict=True)
         require_same(
             "The evaluation data", {at: str(each).replace("'", "") for at, each in enumerate(kinds)}, _OWN_SHARES
         )
         self._have_one_dataset = [len(set(each)) == 1 for each in zip(*all_contents, strict=True)]
-        self._look_whole = []
+        self._look_whole, self._differing = [], {}
         for index, (shard, (length, digest)) in enumerate(zip(shards, contents, strict=True)):
             if shard is None and self._have_one_dataset[index] and digest is not None:
                 self._look_whole += [index] * (sized_len(sampler_of(loaders[index])) == length)
-            elif shard is not None and not shard.is_own_share and len({each[index] for each in splits}) > 1:
-                raise CollectiveError(
-                    f"Evaluation loader {index} is another subset on each rank, as after a `random_split` with no "
-                    "seed, so one rank evaluates what another trains on. Call `seed_everything` before the split, or "
-                    "give it `generator=torch.Generator().manual_seed(0)`. If each rank has its own share, set "
+            elif shard is not None and not shard.is_own_share and not self._have_one_dataset[index]:
+                # This alone proves no fault. The rows may hold each node's own paths, or be random numbers.
+                self._differing[index] = datasets[index]
+                self._warn(
+                    f"The ranks hold different data in evaluation loader {index}, and each uses only a part of its "
+                    "own. If it comes from a random split or shuffle, one rank may evaluate what another trains on: "
+                    "give that a seed, or call `seed_everything` before it. If each rank has its own share, set "
                     "`use_distributed_sampler=False`."
                 )
-            elif shard is not None and not shard.is_own_share and not self._have_one_dataset[index]:
-                problem = (
-                    f"The ranks hold different data in evaluation loader {index}, and each would use only a part of "
-                    f"its own. {_OWN_SHARES}"
-                )
-                if is_table(shard.whole.dataset):  # other datasets may only be random numbers with no seed
-                    raise CollectiveError(problem)
-                self._warn(problem)
         return list(owns)
+
+    def require_no_leak(self, trainer: pl.Trainer) -> None:
+        """Compare evaluation data that differs between the ranks with the training data, if that is set up yet."""
+        if self._differing and trainer.train_dataloader is not None:
+            loaders = from_lightning(trainer, "utilities.CombinedLoader")(trainer.train_dataloader).flattened
+            require_no_leak(self._channel, self._differing, [each.dataset for each in loaders if is_indexed(each)])
 
     def compare_loaded(self, fingerprints: Sequence[Sequence[Hashable]]) -> None:
         for index in self._look_whole:

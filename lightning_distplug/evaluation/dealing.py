@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_distplug.data import plan
+from lightning_distplug.data.lengths import by_length
 from lightning_distplug.data.plan import Batches
 from lightning_distplug.data.shard import Shard
 
@@ -73,7 +74,7 @@ class Dealer(NamedTuple):
         """Deal batches that one device has drawn."""
         shard, size = self.shard, self.shard.batch_size
         if self.lengths is not None and size is not None:
-            return plan.by_length(list(itertools.chain.from_iterable(batches)), self.lengths, self.ranks, size)
+            return by_length(batches, self.lengths, self.ranks, size)
         if self.layout == "whole" or size is None:
             shares = self._spread(batches)
             return plan.with_even_end(shares) if self.layout == "global" and shard.yields_lists else shares

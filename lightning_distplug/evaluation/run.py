@@ -65,12 +65,12 @@ class ExactEvaluation:
         self._peers = Peers(groups.peers, loop.trainer.strategy.root_device)
         self._layers: Layers | None = None
         self._warn = WarnOnce()
-        self._checks = DataChecks(channel, self._warn, self._until_teardown)
+        self.checks = DataChecks(channel, self._warn, self._until_teardown)
         numbers_batches = options.exact_predict and isinstance(loop, ObservedPredictionLoop)
         if numbers_batches and options.eval_batches == "global":
             raise ValueError("exact_predict=True needs one device's batches. Leave out eval_batches='global'.")
         layout = "whole" if numbers_batches else options.eval_batches
-        self._assignment = Assignment(loop, channel, self._data, self._checks, layout, options.shard_streams)
+        self._assignment = Assignment(loop, channel, self._data, self.checks, layout, options.shard_streams)
         self._assignment.splits_batches = not numbers_batches
         self._until_teardown.callback(self._assignment.release)
         self._predictions = Predictions(loop, groups, self._assignment) if numbers_batches else None
@@ -279,7 +279,7 @@ class ExactEvaluation:
         fingerprints = [None if each.fingerprint is None else each.fingerprint.value for each in self.passes]
         reports: Mapping[int, Any] = self._points.wait_for_all(content=(row_types(module), fingerprints))
         type_empty_states(module, [types for types, _ in reports.values()])
-        self._checks.compare_loaded([each for _, each in reports.values()])
+        self.checks.compare_loaded([each for _, each in reports.values()])
         if self._calls.sees_raw_calls:
             realign(self._random, self._channel, self._random_before)
         if self._predictions is not None:

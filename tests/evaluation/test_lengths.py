@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import lightning_distplug as dp
-from lightning_distplug.data.plan import by_length
+from lightning_distplug.data.lengths import by_length, lengths_of
 from lightning_distplug.evaluation.regrouping import in_dataset_order
 from tests.ranks import run_ranks
 from tests.training.support import make_trainer
@@ -72,7 +72,7 @@ def test_results_are_one_devices_for_less_work(tmp_path, ranks):
 def test_each_sample_is_dealt_once_and_no_rank_is_more_than_a_batch_behind(seed):
     draw = random.Random(seed)
     lengths, ranks, size = np.array(draw.choices(range(99), k=draw.randrange(1, 200))), draw.randint(1, 6), 5
-    shares = by_length(range(len(lengths)), lengths, ranks, size)
+    shares = by_length([range(len(lengths))], lengths, ranks, size)
     assert sorted(each for share in shares for batch in share for each in batch) == list(range(len(lengths)))
     works = [sum(len(batch) * lengths[batch].max() for batch in share) for share in shares]
     assert max(works) - min(works) <= size * lengths.max()
@@ -109,8 +109,6 @@ def test_bad_lengths_are_refused(lengths, message):
 
 def test_any_sequence_of_numbers_serves():
     import datasets
-
-    from lightning_distplug.data.lengths import lengths_of
 
     column = datasets.Dataset.from_dict({"length": [3, 1, 2]})["length"]
     for given in (column, (3, 1, 2.0), torch.tensor([3, 1, 2]), np.array([3, 1, 2], np.uint8)):

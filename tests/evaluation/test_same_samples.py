@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics as tm
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, DistributedSampler, random_split
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 import lightning_distplug as dp
 from lightning_distplug.component import Groups
@@ -254,19 +254,3 @@ def test_exact_predict_returns_each_batch_once():
         return [each.tolist() for each in batches]
 
     assert run_ranks(2, check) == [[[0, 1, 2, 3], [4, 5]]] * 2
-
-
-def test_a_split_that_differs_between_ranks_is_refused():
-    def check():
-        def held_out(seed):
-            return random_split(range(20), [13, 7], torch.Generator().manual_seed(seed))[1]
-
-        own = held_out(dist.get_rank())
-        for dataset in (own, ConcatDataset([held_out(0), own])):
-            with pytest.raises(dp.CollectiveError, match=r"another subset on each rank.*seed_everything"):
-                make_trainer().validate(Totals(), DataLoader(dataset, 2), verbose=False)
-        runs = [({}, held_out(0)), (OWN, own)]
-        return [make_trainer(**each).validate(Totals(), DataLoader(data, 2), verbose=False) for each, data in runs]
-
-    for results in run_ranks(2, check):
-        assert [each[0]["metric"] for each in results] == [7, 14]

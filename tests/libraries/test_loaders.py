@@ -9,7 +9,6 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
-import lightning_distplug as dp
 from tests.libraries.reading import read
 from tests.ranks import run_ranks
 
@@ -55,8 +54,8 @@ def test_hugging_faces_datasets_and_samplers():
         everything = list(range(12))
         assert read(DataLoader(table, 4)) == (everything, [])
         own = DataLoader(split_dataset_by_node(table, rank, 2), 4)
-        with pytest.raises(dp.CollectiveError, match=r"different data.*use_distributed_sampler=False"):
-            read(own)
+        (warning,) = read(own)[1]
+        assert "different data" in warning and "use_distributed_sampler=False" in warning
         assert read(own, use_distributed_sampler=False) == (everything, [])
         (warning,) = read(DataLoader(TensorDataset(torch.arange(6) + 6 * rank), 4))[1]
         assert "different data" in warning
