@@ -14,7 +14,7 @@ from lightning_distplug.collectives.participants import among
 from lightning_distplug.compat.loops import ObservedEvaluationLoop, ObservedLoop, ObservedPredictionLoop
 from lightning_distplug.compat.metrics import fingerprinted_metrics, forget_results, row_types, type_empty_states
 from lightning_distplug.compat.sharded import live_units, reshard, watching_gathers
-from lightning_distplug.compat.trainer_state import run_store, strategy_timeout
+from lightning_distplug.compat.trainer_state import run_store, shards_data, strategy_timeout
 from lightning_distplug.component import Groups
 from lightning_distplug.data.fingerprint import Fingerprint
 from lightning_distplug.data.random_state import RandomState
@@ -176,7 +176,9 @@ class ExactEvaluation:
         trainer: Any = self._loop.trainer
         self._watch_calls_if_uneven()
         if isinstance(model := trainer.strategy.model, DistributedDataParallel):
-            self._until_run_ends.enter_context(rank_zero_buffers(self._channel, model, trainer.callbacks))
+            # With both options off, the user has said that each rank has its own data and its own statistics of it.
+            if model.broadcast_buffers or shards_data(trainer):
+                self._until_run_ends.enter_context(rank_zero_buffers(self._channel, model, trainer.callbacks))
         elif self._groups.is_sharded:
             with among(None):
                 sync_statistics(self._data, model)

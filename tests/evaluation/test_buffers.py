@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.data import DataLoader, Subset
 
 import lightning_distplug as dp
-from tests.evaluation.scoring import Regressor, loader, make_trainer
+from tests.evaluation.scoring import Regressor, Samples, loader, make_trainer
 from tests.hardware import only
 
 
@@ -52,6 +55,18 @@ def test_a_bank_built_in_a_start_hook_gives_the_checkpoints_score(hardware, tmp_
     scores = hardware.run(2, fit)
     (oracle,) = make_trainer().validate(Banking.load_from_checkpoint(tmp_path / "last.ckpt"), loader(13), verbose=False)
     assert scores == [pytest.approx(oracle["loss"], abs=1e-6)] * 2
+
+
+@only("cpu")
+def test_ranks_with_their_own_data_and_statistics_validate_as_under_stock(hardware):
+    def score(strategy):
+        own = DataLoader(Subset(Samples(32), range(16 * dist.get_rank(), 16 * dist.get_rank() + 16)), 4)
+        trainer = hardware.trainer(strategy(broadcast_buffers=False), max_epochs=1, use_distributed_sampler=False)
+        trainer.fit(Regressor(), own, own)
+        return trainer.callback_metrics["loss"].item()
+
+    for ours, stock in hardware.run(2, lambda: [score(dp.DistPlugStrategy), score(DDPStrategy)]):
+        assert ours == pytest.approx(stock, rel=1e-6)
 
 
 @only("sim")
