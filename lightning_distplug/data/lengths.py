@@ -61,6 +61,8 @@ def by_length(batches: Batches, lengths: np.ndarray, ranks: int, batch_size: int
     >>> shares = by_length([[0, 1], [2, 3], [4]], np.array([1, 9, 2, 8, 3]), 2, 2)
     >>> [[list(batch) for batch in share] for share in shares]
     [[[1, 3]], [[4, 2], [0]]]
+    >>> [len(share) for share in by_length([], np.ones(5), 2, 2)]
+    [0, 0]
     """
     given = (batches if isinstance(batches, IndexBatches) else IndexBatches(batches)).indices
     order = given[np.argsort(-lengths[given], kind="stable")]

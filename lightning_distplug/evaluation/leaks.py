@@ -1,5 +1,6 @@
 """Prove that one rank evaluates samples that another trains on, as after a split that has no seed."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from lightning_distplug.data.stored_samples import content_digest, row_keys, sou
 
 _CALL = "the search for evaluation samples among the training samples"
 _PROBES = 4096  # the most of rank 0's evaluation samples that are looked for, of each kind of key
+_ROWS = 4096  # about how many rows are read on each side, because that costs time
 
 # How many samples must be found, by the kind of key. Two rows may be equal by chance, but two indices may not.
 _ENOUGH = {"index": 1, "row": 3}
@@ -65,9 +67,10 @@ class _Namer:
 
     def keys(self, datasets: Sequence[Any]) -> Keys:
         by_index, by_row = [np.empty(0, np.uint64)], []
-        for source in (source for dataset in datasets for source in sources_of(dataset)):
+        sources = [source for dataset in datasets for source in sources_of(dataset)]
+        for source in sources:
             name = content_digest(source.dataset) or self._opaque.setdefault(id(source.dataset), len(self._opaque))
             first = np.uint64(derive_seed(sized_len(source.dataset), name))
             by_index.append(first + source.indices.astype(np.uint64))
-            by_row += [int(key, 16) for key in row_keys(source)]
+            by_row += [int(key, 16) for key in row_keys(source, math.ceil(_ROWS / len(sources)))]
         return {"index": np.concatenate(by_index), "row": np.array(by_row, np.uint64)}

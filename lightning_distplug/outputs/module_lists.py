@@ -11,6 +11,7 @@ from lightning_distplug.collectives.agreement import CollectiveError, preparing,
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.gather import gather_over
 from lightning_distplug.compat.loaders import is_indexed, pads
+from lightning_distplug.compat.loops import observer_of
 from lightning_distplug.compat.sharded import mesh_groups
 from lightning_distplug.compat.trainer_state import active_loaders, group_of
 from lightning_distplug.data.digests import digest
@@ -130,8 +131,15 @@ class ModuleLists:
         for loader, reader in enumerate(readers):
             if reader.may_have_copies:
                 added = [record.counted_entries(self._list(name), loader) for name, record in records.items()]
-                fingerprints[loader] = reader.fingerprint if any(added) else None, fingerprint_of(added)
+                fingerprints[loader] = self._samples(loader, reader) if any(added) else None, fingerprint_of(added)
         return _Report(additions, digests, fingerprints)
+
+    def _samples(self, loader: int, reader: Reader) -> Hashable:
+        """Return a key that ranks share if they are copies of each other in this loader, or else `None`."""
+        if self._trainer.predicting:
+            return reader.fingerprint
+        # The lists must count a loader as often as its logged values and metrics do.
+        return observer_of(self._trainer).same_samples.key_of_loader(loader)
 
     def _check(self, name: str, additions: Sequence[Additions], earlier_digests: Sequence[str | None]) -> None:
         if any(each.was_trimmed for each in additions):

@@ -189,6 +189,7 @@ ON_THE_CPU = {
     "two loaders": (NeedsEveryRank, "validate", lambda: [loader(5, shuffle=True), DataLoader(Samples(9, 5), 2)], {}),
     "a stream that shards itself": (NeedsEveryRank, "validate", lambda: DataLoader(Stream(9, 0, 2), 2), {}),
     "the same data on all ranks": (Collects, "validate", lambda: loader(9), {"use_distributed_sampler": False}),
+    "the same data in predict": (Collects, "predict", lambda: loader(9), {"use_distributed_sampler": False}),
     "a fit": (Collects, "fit", lambda: (loader(6), loader(11)), {}),
     "never cleared": (NeverClears, "fit", lambda: (loader(6), loader(11)), {}),
     "made in a hook": (MakesListsLate, "fit", lambda: (loader(6), loader(11)), {}),
@@ -233,6 +234,24 @@ def test_micro_batches_and_tensor_parallel_peers_count_once():
 
     case = Banks, "fit", lambda: (loader(7, 6), loader(3)), {}
     assert_as_on_one_device(run_ranks(2, fit), {"micro-batches": case, "peers": case})
+
+
+def test_equal_entries_all_count_if_the_ranks_have_made_something_else_of_their_batches():
+    class RollsOut(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.attempts = []
+
+        def validation_step(self, batch):
+            self.attempts.append(1)
+            self.log("successes", float(self.global_rank), reduce_fx="sum", sync_dist=True)
+
+    def validate():
+        trainer = make_trainer(callbacks=[dp.GatherLists("attempts")], use_distributed_sampler=False)
+        (scores,) = trainer.validate(model := RollsOut(), DataLoader(range(4)), verbose=False)
+        return scores["successes"], len(model.attempts)
+
+    assert run_ranks(2, validate) == [(4, 8)] * 2
 
 
 def test_what_cannot_be_one_devices_is_told():

@@ -92,6 +92,7 @@ HARMLESS = {
     "a subset of the training set": lambda seed: (data := numbers(), split(data, seed)[1]),
     "each node's own paths": lambda seed: (table(f"/node{seed}/train"), table(f"/node{seed}/val").select(range(10))),
     "random labels": lambda seed: cut(np.random.default_rng(seed).integers(0, 5, 40)),
+    "sparse rows": lambda seed: (numbers(), split(Stores(torch.eye(40).to_sparse_csr()), seed)[1]),
     "a shuffled frame": lambda seed: (numbers(), Stores(frame()[:10].sample(frac=1, random_state=seed))),
 }
 

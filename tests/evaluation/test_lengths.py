@@ -49,6 +49,10 @@ def test_results_are_one_devices_for_less_work(tmp_path, ranks):
         gathered = dp.GatherOutputs("predict")
         make_trainer(callbacks=[gathered, dp.WriteOutputs(tmp_path)]).predict(Measures(), by_lengths())
         assert gathered.outputs[0]["text"] == dp.read_outputs(tmp_path)[0]["text"] == TEXTS
+        resuming = dp.WriteOutputs("resumed", resume=True)
+        for limit in (1, 1.0):
+            make_trainer(callbacks=[resuming], limit_predict_batches=limit).predict(Measures(), by_lengths())
+        assert dp.read_outputs("resumed")[0]["text"] == TEXTS
         works = []
         for loader in (by_lengths(shuffle=True), DataLoader(TEXTS, 4)):
             (scores,) = make_trainer().validate(model := Measures(), loader, verbose=False)
