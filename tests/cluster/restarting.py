@@ -68,7 +68,7 @@ class Logged(Model):
 
     def __init__(self, log, fault=None):
         super().__init__(nn.BatchNorm1d(4), nn.Dropout(0.2))
-        self.log_file, self.fault = log, fault
+        self.log_file, self.fault, self.step = log, fault, None
 
     def fail_in(self, hook):
         if self.fault is not None and self.fault[1:] == (hook, self.step, self.global_rank):
@@ -89,6 +89,12 @@ class Logged(Model):
 
     def on_train_batch_end(self, *_):
         self.fail_in("end")
+
+    def on_validation_batch_start(self, *_):
+        self.fail_in("validation")
+
+    def on_train_epoch_end(self):
+        self.fail_in("epoch end")
 
 
 def fit(out, fault=None, *, steps=40, every=600, model=Logged, folder="saved", strategy=None, callbacks=(), **options):

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import tempfile
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -73,12 +74,14 @@ def test_nodes_that_have_each_saved_under_one_name_go_on_from_one_file(tmp_path)
     supervised(script)
 
 
-@pytest.mark.parametrize("lightning", ["lightning.pytorch", "pytorch_lightning"])
-def test_the_trainer_takes_its_devices_and_nodes_from_torchrun_and_refuses_others(lightning):
-    lightning = pytest.importorskip(lightning)
-    pytest.importorskip("lightning_distplug.pytorch_lightning")
+@pytest.mark.parametrize(
+    ("lightning", "ours"),
+    [("lightning.pytorch", "lightning_distplug"), ("pytorch_lightning", "lightning_distplug.pytorch_lightning")],
+)
+def test_the_trainer_takes_its_devices_and_nodes_from_torchrun_and_refuses_others(lightning, ours):
+    lightning, ours = import_module(lightning), import_module(ours)
     os.environ.update(TORCHELASTIC_RUN_ID="job", WORLD_SIZE="5", GROUP_WORLD_SIZE="2", LOCAL_WORLD_SIZE="3")
-    os.environ.update(RANK="4", LOCAL_RANK="2", GROUP_RANK="1")
+    os.environ.update(RANK="4", LOCAL_RANK="2", GROUP_RANK="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
 
     def launched(**options):
         trainer = lightning.Trainer(strategy="distplug", accelerator="cpu", **options, **QUIET)
@@ -93,6 +96,13 @@ def test_the_trainer_takes_its_devices_and_nodes_from_torchrun_and_refuses_other
         launched(devices=4)
     with pytest.raises(ValueError, match="num_nodes=3, but torchrun's job has 2"):
         launched(num_nodes=3)
+
+    class Sharded(lightning.LightningModule):
+        configure_model = training_step = configure_optimizers = lambda self: None
+
+    strategy = ours.DistPlugModelParallelStrategy()
+    with pytest.raises(ValueError, match="tensor_parallel_size"):
+        lightning.Trainer(strategy=strategy, accelerator="cpu", **QUIET).fit(Sharded(), DataLoader(ROWS))
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -10,7 +11,7 @@ from unittest import mock
 import lightning.pytorch as pl
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from torch.utils.data import DataLoader
 
@@ -33,6 +34,7 @@ from tests.marks import exhaustive
 from tests.outputs.test_s3 import s3  # noqa: F401
 from tests.ranks import QUIET, run_ranks
 from tests.sharded.support import HAS_FSDP
+from tests.slurm import REQUEUE, Slurm, mocked_scontrol
 from tests.training.support import ROWS, Model, make_trainer
 
 
@@ -54,6 +56,19 @@ def test_a_survivor_saves_the_last_whole_step_and_a_finished_job_stays_finished(
         assert_one_devices_weights(out)
 
     assert supervised(script).count("has saved") == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "hook"), [("kill", "validation"), exhaustive("sigterm", "validation"), exhaustive("kill", "epoch end")]
+)
+def test_rank_zero_may_be_lost_outside_the_training_steps_too(out, kind, hook):
+    def script():
+        assert 0 not in launch({"a": 1, "b": 1}, fit, out, (kind, hook, 6, 0), steps=9)
+        assert launch({"b": 1}, fit, out, steps=9) == [0]
+        assert steps_in(out) == [*range(9)]
+        assert_one_devices_weights(out, steps=9)
+
+    supervised(script)
 
 
 def test_after_sigterm_every_rank_exits_with_an_error_and_every_node_has_the_checkpoint(out):
@@ -230,6 +245,34 @@ def test_it_works_from_yaml_beside_a_model_checkpoint_and_keeps_a_job_from_being
         with pytest.raises(ValueError, match=r'checkpoint of step 4.*Pass `ckpt_path="last"`'):
             make_trainer(callbacks=dp.Preemptible("saved")).fit(Model(), *loaders)
         assert len(saved_in(".")) == 2
+
+    run_ranks(1, job)
+
+
+def test_slurms_requeue_signal_saves_too(out):
+    def job():
+        listings = []
+
+        def on_step(trainer, *_):
+            listings.append(saved_in("."))
+            if trainer.global_step == trainer.global_rank == 1:
+                signal.raise_signal(REQUEUE)
+
+        with mocked_scontrol():
+            strategy = dp.DistPlugStrategy(cluster_environment=Slurm())
+            fit(out, steps=3, strategy=strategy, devices=2, callbacks=[LambdaCallback(on_train_batch_start=on_step)])
+        return listings
+
+    assert run_ranks(2, job) == [[[], [], ["step-2-save-1.ckpt"]]] * 2
+
+
+@pytest.mark.parametrize("ending", ["max_epochs", "EarlyStopping"])
+def test_however_a_job_has_ended_running_it_again_trains_no_step(out, ending):
+    def job():
+        for _ in range(2):
+            stops = [EarlyStopping("val", min_delta=1e9, patience=1)] if ending == "EarlyStopping" else []
+            fit(out, steps=-1, max_epochs=9 if stops else 2, callbacks=stops)
+            assert steps_in(out) == [*range(14)]
 
     run_ranks(1, job)
 
