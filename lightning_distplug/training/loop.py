@@ -219,7 +219,6 @@ class Loop:
         self.current, self.is_in_step = step, True
         self.runner = self._automatic if self._trainer.lightning_module.automatic_optimization else self._manual
         self.runner.step = step
-        self.resuming.after_fetch()
         self.decisions.logged_weight = step.samples if self._options.exact else None
         self._results.start_step(step.is_stand_in)
         if step.samples:
@@ -331,13 +330,11 @@ class Loop:
 
     def _on_validation_model_eval(self, run_hook: RunHook) -> None:
         run_hook()
-        self.resuming.in_validation()
         self.require_one_model()
 
     def _on_validation_epoch_end(self, run_hook: RunHook) -> None:
         run_hook()
-        if self.is_fitting:  # and not in the sanity check
-            self.resuming.after_validation()
+        self.resuming.after_validation()
 
     def after_step(self, validated: bool) -> None:
         self._steps_in_fit += 1
