@@ -24,6 +24,7 @@ class MetricState(TypedDict):
     kind: str  # the name of its class
     updates: int
     states: dict[str, Any]
+    concatenated: list[str]  # the names of the states whose reduction is "cat"
 
 
 class LogCall(TypedDict):
@@ -44,7 +45,21 @@ def state_of(metric: Metric) -> MetricState:
     """Return a copy that later updates leave alone. They add to a tensor in place, but only append to a list."""
     own = metric._cache if metric._is_synced and metric._cache else metric.metric_state
     states = {name: state.detach().clone() if isinstance(state, Tensor) else list(state) for name, state in own.items()}
-    return MetricState(kind=type(metric).__name__, updates=metric.update_count, states=states)
+    concatenated = [name for name, reduction in metric._reductions.items() if reduction is dim_zero_cat]
+    return MetricState(
+        kind=type(metric).__name__, updates=metric.update_count, states=states, concatenated=concatenated
+    )
+
+
+def compact_copy(state: MetricState) -> MetricState:
+    """Return `state` on the CPU. Rows that torchmetrics would concatenate are joined, since each costs to send."""
+    states = apply_to_collection(state["states"], Tensor, lambda tensor: tensor.detach().to("cpu", copy=True))
+    for name in state["concatenated"]:
+        rows = states[name]
+        are_tensors = isinstance(rows, list) and all(isinstance(row, Tensor) for row in rows)
+        if are_tensors and len({row.shape[1:] for row in rows}) == 1:
+            states[name] = [dim_zero_cat(rows)]
+    return {**state, "states": states}
 
 
 def fits(metric: Metric, stored: MetricState) -> bool:
@@ -91,6 +106,16 @@ def training_results(trainer: pl.Trainer) -> LocalResults:
     results = trainer.fit_loop.epoch_loop._results
     assert isinstance(results, LocalResults)
     return results
+
+
+def validation_results(trainer: pl.Trainer) -> Any:
+    return trainer.fit_loop.epoch_loop.val_loop._results
+
+
+def reset_with(results: Any) -> list[Metric]:
+    """Return the metrics that Lightning resets when the loop of these results ends."""
+    logged = (result.value for result in results.values() if not result.is_tensor)
+    return [each for metric in logged for each in metric.modules() if isinstance(each, Metric)]
 
 
 def log_calls(results: LocalResults) -> dict[str, LogCall]:

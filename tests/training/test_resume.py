@@ -193,6 +193,7 @@ class Scored(Noisy):
         super().__init__(make_data, counts_items)
         self.total, self.logged_total, self.best_val = SumMetric(), SumMetric(), MinMetric()
         self.group = MetricCollection({"mse": MeanSquaredError(), "rmse": MeanSquaredError(squared=False)})
+        self.val_rows = SumMetric()
         self.in_a_dict = {"targets": CatMetric()}
 
     def training_step(self, batch):
@@ -204,6 +205,11 @@ class Scored(Noisy):
         self.log("logged_total", self.logged_total, on_step=False, on_epoch=True)
         self.log("largest", rows[:, 3].max(), on_step=True, on_epoch=True, reduce_fx="max", sync_dist=True)
         return super().training_step(batch)
+
+    def validation_step(self, batch):
+        super().validation_step(batch)
+        self.val_rows.update(len(batch))
+        self.log("val_rows", self.val_rows)
 
     def on_validation_epoch_end(self):
         self.best_val.update(self.trainer.callback_metrics["val"])

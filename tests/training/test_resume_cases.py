@@ -168,6 +168,43 @@ def test_metrics_count_each_sample_once_on_any_rank_count(tmp_path):
         assert run_ranks(ranks, resume_twice) == [[expected] * 2] * ranks
 
 
+def test_a_metric_that_the_saving_hook_goes_on_to_reset_is_not_stored(tmp_path):
+    class SavesThenResets(Model):
+        def __init__(self):
+            super().__init__()
+            self.trained, self.validated, self.logged, self.counts = SumMetric(), SumMetric(), SumMetric(), []
+
+        def training_step(self, batch):
+            self.trained.update(len(batch))
+            return super().training_step(batch)
+
+        def validation_step(self, batch):
+            self.validated.update(len(batch))
+            self.logged.update(len(batch))
+            self.log("logged", self.logged)
+
+        def end(self, name):
+            self.counts.append((name, getattr(self, name).compute().item(), self.trainer.callback_metrics["logged"]))
+            self.trainer.save_checkpoint(tmp_path / f"{name} {self.current_epoch}")
+            getattr(self, name).reset()
+
+        def on_validation_end(self):
+            self.end("validated")
+
+        def on_train_epoch_end(self):
+            self.end("trained")
+
+    def check():
+        saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1, save_on_train_epoch_end=False)
+        for name in (None, "trained 0", "validated 0", "epoch=0.ckpt"):
+            options = {"validation": DataLoader(ROWS[:6]), "callbacks": [] if name else saver}
+            fit(model := SavesThenResets(), shuffled(), name and tmp_path / name, **options)
+            assert len(model.counts) >= 2
+            assert all(count == {"trained": 24, "validated": 6}[key] and rows == 6 for key, count, rows in model.counts)
+
+    run_ranks(2, check)
+
+
 def test_the_epochs_end_hooks_run_for_real_after_its_last_step(tmp_path):
     class Averages(Model):
         def __init__(self, average):

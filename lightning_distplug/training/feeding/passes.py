@@ -118,6 +118,7 @@ class LoaderPass(BasePass):
             wrapped_sampler(sampler) is not None or type(sampler) in _TORCHS_RANDOM for sampler in samplers
         )
         self._state_lacks_order = is_torchdatas(loader) and hides_order and not any(map(_has_own_state, samplers))
+        self._is_torchdatas_stream = is_torchdatas(loader) and not samplers
         self._shows_indices = bool(samplers) and type(loader).__iter__ is DataLoader.__iter__
         self._dealer = next((part for part in parts if isinstance(part, DistributedSampler)), None)
         self._at = LoaderPosition(0, [], {}, False, False, False, None, None, None, None, 0)
@@ -190,8 +191,10 @@ class LoaderPass(BasePass):
 
     def _own_state(self) -> Any:
         state = self.loader.state_dict()
-        if is_torchdatas(self.loader) and not is_indexed(self.loader) and only_counts(state):
+        if self._is_torchdatas_stream and only_counts(state):
             return None
+        if self._is_torchdatas_stream and self.loader.num_workers:
+            return state  # the workers have sent copies
         return copy.deepcopy(state)  # a loader may return a dict that it goes on changing
 
     # An ordinary pass.

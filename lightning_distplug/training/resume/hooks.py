@@ -24,9 +24,14 @@ _ERRORS_OF_NO_DATA = AttributeError, LookupError, UnboundLocalError, ZeroDivisio
 _WORDS_OF_NO_DATA = re.compile(
     r"empty|at least one|\b(0|no) (samples?|objects|elements)|zero-size|numel\(\) == 0|NoneType|got 0\b", re.IGNORECASE
 )
+_GOES_ON = (
+    "The fit goes on without the rest of the hook. To have its result, log in the step, use torchmetrics, or keep the "
+    "list with `on_save_checkpoint`."
+)
+_STOPS = "If that is the cause, `DistPlugStrategy(exact_resume=False)` resumes without calling the hook."
 
 
-def callbacks_by_key(trainer: pl.Trainer) -> dict[str, Any]:
+def _callbacks_by_key(trainer: pl.Trainer) -> dict[str, Any]:
     """Name the callbacks so that the same command gives the same names. One that saves elsewhere is another."""
     seen, found = Counter[str](), {}
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
@@ -75,20 +80,22 @@ class Hooks:
 
     def excuses(self, error: BaseException) -> bool:
         """Take note that the last owner's hook has raised. Return whether the fit goes on."""
-        if (
-            self._reached_earlier is None
-            or isinstance(self._reached[-1], self.monitor_classes)
-            or not _lacks_data(error)
-        ):
+        is_resumed = self._reached_earlier is not None and self.is_in_users_hook
+        is_excused = is_resumed and _lacks_data(error)
+        if is_resumed:
+            rank_zero_warn(
+                f"`{type(self._reached[-1]).__name__}.{self.name}` raised {type(error).__name__}: {error}. The "
+                "checkpoint was saved just ahead of this hook, so no step has run since the resume, and a list that "
+                f"the steps fill is empty. {_GOES_ON if is_excused else _STOPS}"
+            )
+        if not is_excused:
             self._reached = self._reached[:-1]  # a checkpoint that is saved for this error has the hook run again
-            return False
-        rank_zero_warn(
-            f"`{type(self._reached[-1]).__name__}.{self.name}` raised {type(error).__name__}: {error}. The checkpoint "
-            "was saved just ahead of this hook, so no step has run since the resume, and a list that the steps fill "
-            "is empty. The fit goes on without the rest of the hook. To have its result, log in the step, use "
-            "torchmetrics, or keep the list with `on_save_checkpoint`."
-        )
-        return True
+        return is_excused
+
+    @property
+    def is_in_users_hook(self) -> bool:
+        """Whether the module or an ordinary callback has the turn. The rest of its hook is lost to a resume."""
+        return self.name is not None and bool(self._reached) and not isinstance(self._reached[-1], self.monitor_classes)
 
     def left(self) -> list[str]:
         """Return the keys of those whom the running hook has yet to reach, and whom a resume can call."""
@@ -118,7 +125,7 @@ class Hooks:
         return self.name != EPOCH_END or not isinstance(monitor, str) or self._scores.has_value(monitor)
 
     def _owners(self) -> dict[str, Any]:
-        return {**callbacks_by_key(self._trainer), MODULE: self._trainer.lightning_module}
+        return {**_callbacks_by_key(self._trainer), MODULE: self._trainer.lightning_module}
 
 
 def _lacks_data(error: BaseException) -> bool:

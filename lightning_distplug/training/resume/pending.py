@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_distplug.collectives.agreement import share
 from lightning_distplug.collectives.channel import Channel
@@ -165,7 +165,7 @@ class PendingResume:
         is_same_run = self._restores_random and not self._plan.has_other_data
         if self.saved["stopped_early"] == stop_settings and is_same_run:
             self._trainer.should_stop = self._hooks.has_stopped_early = True
-            rank_zero_info(
+            rank_zero_warn(
                 "`EarlyStopping` has ended the checkpoint's fit, so it stays ended. To train on, change `max_epochs` "
                 "or `max_steps`, or leave the callback out."
             )

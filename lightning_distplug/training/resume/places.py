@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
 from torch import Tensor
+from torchmetrics import Metric
 
 from lightning_distplug.compat.namespaces import from_lightning
+from lightning_distplug.compat.resumed_scores import reset_with, validation_results
 from lightning_distplug.compat.resuming import (
     Counters,
     counters_of,
@@ -31,7 +33,7 @@ from lightning_distplug.training.feeding.passes import LoaderPosition
 from lightning_distplug.training.resume.checkpoint import EPOCH_END, START_HOOKS, STEP, STEP_END, VALIDATION, Stage
 from lightning_distplug.training.resume.gradients import UnusedGradients
 from lightning_distplug.training.resume.hooks import Hooks
-from lightning_distplug.training.resume.scores import RankScores, Scores
+from lightning_distplug.training.resume.scores import RankScores, Scores, metrics_of
 from lightning_distplug.training.resume.stops import schedule_states
 
 
@@ -79,6 +81,7 @@ class Places:
         self._trained_at_first: set[tuple[str, bool]] = set()
         self._step_under_way: int | None = None  # the number of this epoch's batches before it
         self._has_no_more_steps = False
+        self._updates_before_validation: dict[str, int] = {}  # of each metric
         self._window: Place | None = None
         self._held: Place | None = None
         self._stop: Place | None = None
@@ -126,6 +129,7 @@ class Places:
         trainer = self._trainer
         self.enter(VALIDATION)
         self._held = self._now()
+        self._updates_before_validation = {path: each.update_count for path, each in metrics_of(trainer).items()}
         if not had_all_batches(trainer) and validates_only_to_stop(trainer):
             self._stop = self._held._replace(stage=STEP_END, schedules=schedule_states(trainer))
         is_overridden = from_lightning(trainer, "utilities.model_helpers.is_overridden")
@@ -196,9 +200,18 @@ class Places:
         else:
             has_gradients = True
         gradients = self.gradients.by_name() if has_gradients else None
-        return self._place(counters, reading, random)._replace(
-            scores=self._scores.so_far(is_in_epoch), gradients=gradients
-        )
+        scores = self._scores.so_far(is_in_epoch, without=self._metrics_about_to_be_reset())
+        return self._place(counters, reading, random)._replace(scores=scores, gradients=gradients)
+
+    def _metrics_about_to_be_reset(self) -> list[Metric]:
+        """A stored state that the unbroken run drops would spoil the next score, so a doubtful one is left out too."""
+        trainer, is_doubtful = self._trainer, self._hooks.is_in_users_hook
+        if self.stage == STEP_END and is_doubtful:
+            before = self._updates_before_validation
+            return [each for path, each in metrics_of(trainer).items() if each.update_count != before.get(path, 0)]
+        if self.stage == STEP_END:
+            return reset_with(validation_results(trainer))
+        return list(metrics_of(trainer).values()) if self.stage == EPOCH_END and is_doubtful else []
 
     def _place(self, counters: Counters, reading: Reading, random: States) -> Place:
         monitored, has_stopped = monitored_values(self._trainer).copy(), self._hooks.has_stopped_early

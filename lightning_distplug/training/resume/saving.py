@@ -7,14 +7,13 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning_distplug.collectives.agreement import preparing, send_each
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.payload.pickling import pickled
 from lightning_distplug.compat import hook_calls
-from lightning_distplug.compat.resumed_scores import MetricState
+from lightning_distplug.compat.resumed_scores import MetricState, compact_copy
 from lightning_distplug.compat.resuming import monitored_values, stamp_of, step_is_logged
 from lightning_distplug.compat.sharded import holds_gradients_back
 from lightning_distplug.compat.training_loops import logger_step
@@ -138,7 +137,7 @@ def _rank_part(place: Place, scores: RankScores | None) -> RankPart:
         positions=list(map(_as_dict, place.reading.positions)),
         logged=logged,
         log_calls=log_calls,
-        metrics={path: _on_cpu_copied(state) for path, state in metrics.items() if _can_store(path, state)},
+        metrics={path: compact_copy(state) for path, state in metrics.items() if _can_store(path, state)},
     )
 
 
@@ -149,11 +148,6 @@ def _as_dict(position: LoaderPosition) -> Any:
 
 def _on_cpu(values: Mapping[str, Any]) -> dict[str, Tensor]:
     return {name: value.detach().cpu() for name, value in values.items() if isinstance(value, Tensor)}
-
-
-def _on_cpu_copied(state: MetricState) -> MetricState:
-    """A row may be a view of a whole batch, all of which a checkpoint would hold."""
-    return apply_to_collection(state, Tensor, lambda tensor: tensor.detach().to("cpu", copy=True))
 
 
 def _can_store(path: str, state: MetricState) -> bool:

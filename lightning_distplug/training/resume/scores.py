@@ -1,6 +1,6 @@
 """The scores of the running epoch: torchmetrics' states, and the values that steps have logged."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
@@ -35,17 +35,17 @@ class Scores:
 
     # For a checkpoint.
 
-    def so_far(self, is_in_epoch: bool) -> RankScores:
+    def so_far(self, is_in_epoch: bool, without: Collection[Metric] = ()) -> RankScores:
         """Return this rank's scores. Between epochs, only the metrics that Lightning does not reset count."""
-        calls = resumed_scores.log_calls(self._results)
-        metrics = {path: metric for path, metric in metrics_of(self._trainer).items() if metric.update_count}
-        if not is_in_epoch:
-            logged_paths = {call["metric_attribute"] for call in calls.values()}
-            metrics = {path: metric for path, metric in metrics.items() if path not in logged_paths}
-        states = {path: resumed_scores.state_of(metric) for path, metric in metrics.items()}
+        left_out = {*map(id, without), *map(id, () if is_in_epoch else resumed_scores.reset_with(self._results))}
+        states = {
+            path: resumed_scores.state_of(metric)
+            for path, metric in metrics_of(self._trainer).items()
+            if metric.update_count and id(metric) not in left_out
+        }
         if not is_in_epoch:
             return RankScores({}, {}, states)
-        logged = self._values.so_far()
+        logged, calls = self._values.so_far(), resumed_scores.log_calls(self._results)
         calls = {key: call for key, call in calls.items() if key in logged or call["metric_attribute"]}
         return RankScores(logged, {**self._earlier_calls, **calls}, states)
 
