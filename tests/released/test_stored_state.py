@@ -14,12 +14,13 @@ from lightning_utilities.core.imports import RequirementCache
 import lightning_distplug as dp
 from lightning_distplug.cli import main
 from tests.ranks import run_ranks
-from tests.released import program_0_2, program_0_3
+from tests.released import program_0_2, program_0_3, program_0_4
 from tests.released.program import PLANS, fit
 
 RELEASE = Path(__file__).parent / "0.1.1"
 RELEASE_0_2 = RELEASE.with_name("0.2.1")
 RELEASE_0_3 = RELEASE.with_name("0.3.0")
+RELEASE_0_4 = RELEASE.with_name("0.4.0")
 
 
 @pytest.mark.parametrize("plan", PLANS)
@@ -41,6 +42,15 @@ def test_a_checkpoint_with_a_place_resumes_as_its_release_went_on(kind, ranks):
     expected = torch.load(RELEASE_0_3 / "unbroken_weights.pt")[kind]
     for weights in run_ranks(ranks, program_0_3.fit, kind, resume=RELEASE_0_3 / f"{kind}.ckpt"):
         torch.testing.assert_close(weights, expected, atol=1e-5, rtol=0)
+
+
+def test_a_checkpoint_with_scores_gradients_and_stops_resumes_as_its_release_went_on():
+    def resume_each():
+        return {kind: program_0_4.fit(resume=RELEASE_0_4 / f"{kind}.ckpt")[1] for kind in program_0_4.KINDS}
+
+    expected = dict.fromkeys(program_0_4.KINDS, torch.load(RELEASE_0_4 / "unbroken_run.pt"))
+    for found in run_ranks(2, resume_each):
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
