@@ -10,7 +10,15 @@ from tests.cluster.restarting import Logged, fit
 STEPS = 400
 
 
-class Waiting(Logged):
+class LongRun(Logged):
+    def configure_optimizers(self):
+        (optimizer,), (schedule,) = super().configure_optimizers()
+        schedule["scheduler"].gamma = 0.995  # or the late steps would change nothing
+        optimizer.param_groups[0]["lr"] = 0.005
+        return [optimizer], [schedule]
+
+
+class Waiting(LongRun):
     def on_train_batch_start(self, *_):
         super().on_train_batch_start()
         joined = self.log_file.with_name("joined")
@@ -18,12 +26,6 @@ class Waiting(Logged):
             joined.touch()
         waits = self.trainer.world_size == 3 if joined.exists() else self.step >= 100 and self.trainer.world_size == 1
         time.sleep(0.5 if waits else 0)
-
-    def configure_optimizers(self):
-        (optimizer,), (schedule,) = super().configure_optimizers()
-        schedule["scheduler"].gamma = 0.995  # or the late steps would change nothing
-        optimizer.param_groups[0]["lr"] = 0.005
-        return [optimizer], [schedule]
 
 
 if __name__ == "__main__":

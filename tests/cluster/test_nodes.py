@@ -146,7 +146,6 @@ def test_a_node_joins_a_torchrun_job_and_leaves_again(tmp_path, workers, leaving
         assert set(steps_in(out)) == {*range(growing.STEPS)}
         assert len(steps_in(out)) <= growing.STEPS + (leaving == signal.SIGKILL)
         assert [name.split("-")[1] for name in saved_in("b")] == ["400"]
-        with mock.patch("time.sleep"):
-            assert_one_devices_weights(out, steps=growing.STEPS, model=growing.Waiting, limit_val_batches=0)
+        assert_one_devices_weights(out, steps=growing.STEPS, model=growing.LongRun, limit_val_batches=0)
 
     supervised(script)
