@@ -3,25 +3,37 @@ theme: readthedocs
 strict: true
 nav:
   - index.md
-  - evaluation.md
-  - training.md
-  - exact_training.md
-  - sharded.md
-  - check.md
-  - outputs.md
-  - hangs.md
-  - collectives.md
-  - shuffle.md
-  - optimizations.md
-  - devices.md
-  - logging.md
-  - yaml.md
-  - libraries.md
-  - migrating.md
-  - limits.md
-  - benchmarks.md
-  - architecture.md
-  - api.md
+  - Start:
+      - tutorial.md
+      - guarantees.md
+      - migrating.md
+      - check.md
+  - Evaluation:
+      - evaluation.md
+      - outputs.md
+  - Training:
+      - training.md
+      - exact_training.md
+      - sharded.md
+      - optimizations.md
+  - Running a job:
+      - resuming.md
+      - restarts.md
+      - hangs.md
+      - logging.md
+      - devices.md
+      - yaml.md
+  - Moving data:
+      - collectives.md
+      - shuffle.md
+  - Reference:
+      - options.md
+      - api.md
+      - glossary.md
+      - libraries.md
+      - limits.md
+      - benchmarks.md
+      - architecture.md
 plugins:
   - search
   - mkdocstrings:
