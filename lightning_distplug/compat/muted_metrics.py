@@ -23,6 +23,12 @@ _MUTED = Patch(
     "a stand-in step",
     "Its batch must not count, wherever the metric is kept.",
 )
+_RECOMPILED = Patch(
+    "`Module.__setattr__`, by a function that only calls it",
+    "a stand-in step",
+    "Compiled code has a metric's `update` built in, and does not look it up again. It does check this function, which "
+    "every update calls. With another one there, such code is compiled anew.",
+)
 
 # True while a muted `forward` computes its batch's value. The metric's real states are put aside meanwhile.
 ON_SCRATCH_STATES = ContextVar("on_scratch_states", default=False)
@@ -62,9 +68,7 @@ def muted() -> Iterator[None]:
         for cls in (Metric, MetricCollection):
             # Each metric keeps its `update` as an attribute of its own, so a method of the class would not be called.
             stack.enter_context(_MUTED.wrap(cls, "__getattribute__", _with_muted_methods))
-        # Compiled code has an `update` built in, and does not look it up again. It does check that `__setattr__`, which
-        # every update calls, is still the same function. With another one there, the step is compiled anew.
-        stack.enter_context(_MUTED.wrap(Metric, "__setattr__", _as_another_function))
+        stack.enter_context(_RECOMPILED.wrap(nn.Module, "__setattr__", _as_another_function))
         yield
 
 
@@ -89,8 +93,8 @@ def _with_muted_methods(stock: Callable[[Any, str], Any]) -> Callable[[Any, str]
     return getattribute
 
 
-def _as_another_function(stock: Callable[[Metric, str, Any], None]) -> Callable[[Metric, str, Any], None]:
-    return lambda metric, name, value: stock(metric, name, value)
+def _as_another_function(stock: Callable[..., None]) -> Callable[..., None]:
+    return lambda module, name, value: stock(module, name, value)
 
 
 def _muted_method(metric: nn.Module, name: str, stock: Callable[..., Any]) -> Callable[..., Any]:

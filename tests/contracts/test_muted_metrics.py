@@ -77,12 +77,17 @@ def test_an_update_that_was_looked_up_in_a_stand_in_counts_afterwards():
     assert count.compute() == 2
 
 
-@pytest.mark.parametrize("method", ["update", "__call__"])
-def test_a_step_that_was_compiled_before_is_muted(method, monkeypatch):
-    # This kind of guard happens to look `update` up again. Older versions of torch do not have it.
-    if hasattr(torch._dynamo.config, "use_lamba_guard_for_object_aliasing"):
-        monkeypatch.setattr(torch._dynamo.config, "use_lamba_guard_for_object_aliasing", False)
+@pytest.fixture
+def without_guards_in_python():
+    """One guard that newer versions of torch run in Python happens to look `update` up again."""
+    option = "use_lamba_guard_for_object_aliasing"
+    with torch._dynamo.config.patch({option: False} if hasattr(torch._dynamo.config, option) else {}):
+        yield
 
+
+@pytest.mark.usefixtures("without_guards_in_python")
+@pytest.mark.parametrize("method", ["update", "__call__"])
+def test_a_step_that_was_compiled_before_is_muted(method):
     class Step(torch.nn.Module):
         def __init__(self):
             super().__init__()
