@@ -160,6 +160,20 @@ def test_a_checkpoint_of_a_split_stream_goes_on_splitting(tmp_path):
     assert run_ranks(2, check)[0]
 
 
+def test_a_second_stage_with_a_stream_is_asked_and_split(tmp_path):
+    def check():
+        (first := make_trainer(max_epochs=1)).fit(Model(), DataLoader(ROWS[:8], 4))
+        first.save_checkpoint(path := tmp_path / "first.ckpt")
+        stream = DataLoader(Stream(ROWS[:24]), 4)
+        with pytest.raises(dp.CollectiveError, match="same first batch"):
+            make_trainer().fit(Model(), stream, ckpt_path=path)
+        for strategy in (dp.DistPlugStrategy(shard_streams=True), "distplug_exact"):
+            make_trainer(strategy).fit(model := Sees(), stream, ckpt_path=path)
+            assert model.seen == list(range(24))
+
+    run_ranks(2, check)
+
+
 class ByEpochs(Model):
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), 0.1)

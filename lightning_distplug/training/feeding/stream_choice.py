@@ -87,7 +87,8 @@ class StreamChoice:
 
         Args:
             loaders: The user's.
-            known_splits: In a resume, which of them the checkpoint's run split.
+            known_splits: In a resume, which of them the checkpoint's run split. The others are judged anew, since
+                that run may have had other loaders.
             may_wait: Whether the passes may be provisional.
         """
         if self._shard_streams is False or not (self._data.peers or self._exact):
@@ -100,7 +101,9 @@ class StreamChoice:
         may_cut = self._exact is not None and len(loaders) == 1
         may_wait &= all(start_late)
         known = dict(enumerate(known_splits)) if known_splits and len(known_splits) == len(loaders) else {}
-        self._passes = [self._pass_for(at, each, known.get(at), may_cut, may_wait) for at, each in enumerate(loaders)]
+        self._passes = [
+            self._pass_for(at, each, known.get(at, False), may_cut, may_wait) for at, each in enumerate(loaders)
+        ]
         return self._passes
 
     def judge_first_batches(self) -> None:
@@ -115,7 +118,7 @@ class StreamChoice:
                     "your module takes its own share of each batch."
                 )
 
-    def _pass_for(self, place: int, loader: Any, was_split: bool | None, may_cut: bool, may_wait: bool) -> Any:
+    def _pass_for(self, place: int, loader: Any, was_split: bool, may_cut: bool, may_wait: bool) -> Any:
         if is_indexed(loader):
             return self._whole(loader)
         # With `exact_train`, the user has declared that this loader's batch is the global batch.
@@ -127,11 +130,9 @@ class StreamChoice:
                 "The checkpoint's run split the training stream between the ranks, so this run does too. Set "
                 "`DistPlugStrategy(shard_streams=True)`, which a run that starts afresh needs."
             )
-        if was_split or (is_asked and was_split is None):
-            return self._split(place, loader, is_cut, must_look=was_split is None, may_wait=may_wait and is_cut)
-        if self._shard_streams:
-            rank_zero_warn("shard_streams=True leaves the training stream as it is, as the checkpoint's run did.")
-        if was_split is None and isinstance(loader, DataLoader) and self._data.peers:
+        if was_split or is_asked:
+            return self._split(place, loader, is_cut, must_look=not was_split, may_wait=may_wait and is_cut)
+        if isinstance(loader, DataLoader) and self._data.peers:
             self._unjudged.append(_WatchedPass(self._whole(loader)))
             return self._unjudged[-1]
         return self._whole(loader)
