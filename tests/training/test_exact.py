@@ -22,6 +22,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import lightning_distplug as dp
 from lightning_distplug.data.cuts import Cutter
 from lightning_distplug.demos.moco import MoCo
+from lightning_distplug.training.feeding.stored_steps import steps_to_run
 from tests.hardware import exhaustive_on, only
 from tests.marks import exhaustive
 from tests.ranks import QUIET, run_ranks
@@ -248,6 +249,15 @@ def test_a_resume_on_another_rank_count_goes_on_with_the_next_batch(tmp_path, lo
     expected, all_batches = run_ranks(2, whole)[0]
     assert len(list(tmp_path.glob("*.ckpt"))) >= 8
     run_ranks(3, resume, deadline=240)
+
+
+def test_a_resume_leaves_out_only_the_steps_that_are_proved_to_be_done():
+    whole = list(steps_to_run(iter("abcde"), 0, None))
+    stored = 3, whole[2][1]
+    assert list(steps_to_run(iter("abcde"), 3, stored)) == whole[3:]
+    assert list(steps_to_run(iter("abcde"), 2, stored)) == whole[2:]  # the third was fetched, but not finished
+    with pytest.warns(match="none are skipped"):
+        assert [step for step, _ in steps_to_run(iter("de"), 3, stored)] == ["d", "e"]
 
 
 def test_a_run_outside_the_promise_is_told(tmp_path):

@@ -7,7 +7,6 @@ Rank 0 draws the indices of the global batches, some steps ahead of the loaders.
 import itertools
 import math
 import pickle
-import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -33,6 +32,7 @@ from lightning_distplug.data.random_state import RandomState
 from lightning_distplug.data.seeded import SeededDataset, SeededKeys
 from lightning_distplug.data.shard import original_of
 from lightning_distplug.training.feeding.passes import BasePass
+from lightning_distplug.training.feeding.stored_steps import steps_to_run
 from lightning_distplug.training.options import TrainingOptions
 
 _CALL = "exact_train"
@@ -264,21 +264,15 @@ class GlobalBatchFeed:
             each.of_epoch(self.order.epoch, seed, cycles) for each, seed in zip(self._sources, seeds, strict=True)
         ]
         steps = itertools.zip_longest(*batches) if self._combination == "max_size" else zip(*batches, strict=False)
-        limit, checksum = self._trainer.num_training_batches, 0
+        limit = self._trainer.num_training_batches
+        rest = steps_to_run(steps, start, expected)
         cutter = self.cutter(min(getattr(each.source, "batch_size", None) or 0 for each in self._sources))
-        for batch_idx, step in enumerate(itertools.islice(steps, int(limit) if math.isfinite(limit) else None)):
-            checksum = zlib.crc32(repr(step).encode(), checksum)
-            if expected and batch_idx + 1 == expected[0] and checksum != expected[1]:
-                rank_zero_warn(
-                    "exact_train resumes with other batches than the checkpoint's run had, so this epoch repeats some "
-                    "samples and misses others. Keep the data and the batch size, and have the sampler's order depend "
-                    "only on `set_epoch` and the global random state."
-                )
-            if batch_idx >= start:
-                if self._options.balance:
-                    cutter = cutter._replace(seconds=self._seconds)
-                    self._warn_if_nothing_to_balance(cutter, step)
-                yield parts_of(step, cutter, self._lengths, self.order.seed_of_step(batch_idx), checksum)
+        rest = itertools.islice(rest, max(0, int(limit) - start) if math.isfinite(limit) else None)
+        for batch_idx, (step, checksum) in enumerate(rest, start):
+            if self._options.balance:
+                cutter = cutter._replace(seconds=self._seconds)
+                self._warn_if_nothing_to_balance(cutter, step)
+            yield parts_of(step, cutter, self._lengths, self.order.seed_of_step(batch_idx), checksum)
 
     def _warn_if_nothing_to_balance(self, cutter: Cutter, step: Sequence[Any]) -> None:
         """This is no error, since a job's rank count may grow when it restarts."""
