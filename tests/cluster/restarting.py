@@ -43,7 +43,7 @@ def launch(nodes, function, *args, **kwargs):
     """
     places = [(node, folder, local) for node, folder in enumerate(nodes) for local in range(nodes[folder])]
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "TORCHELASTIC_RUN_ID": "job"}
-    job.update(WORLD_SIZE=len(places), GROUP_WORLD_SIZE=len(nodes))
+    job.update(WORLD_SIZE=len(places), GROUP_WORLD_SIZE=len(nodes), OMP_NUM_THREADS=1)
 
     def main(rank, node, folder, local):
         own = {"RANK": rank, "GROUP_RANK": node, "LOCAL_RANK": local, "LOCAL_WORLD_SIZE": nodes[folder]}
