@@ -11,7 +11,7 @@ from lightning_distplug.collectives.group import name_ranks
 class Round:
     """Every rank tells all the others a note and a payload. Making a round starts it, and does not wait.
 
-    Each rank's message has a fixed room, which is never less than 232 bytes. It holds `(note, payload)`, or `(note,)`
+    Each rank's message has a fixed room, which is never less than 216 bytes. It holds `(note, payload)`, or `(note,)`
     if the payload does not fit, or `()` if even the note does not.
 
     Args:

@@ -59,7 +59,7 @@ def test_a_steps_note_fits_the_smallest_slot_and_a_longer_one_is_an_error_on_eve
             full = Round(channel, "a step", note, bytes(1000 * rank))
             assert (full.notes(), full.payloads()) == ([note] * 2, [b"", bytes(1000)])
             for ask in (Round.notes, Round.payloads):
-                with pytest.raises(CollectiveError, match=r"On rank 1, .* at a step is longer than the 232 bytes"):
+                with pytest.raises(CollectiveError, match=r"On rank 1, .* at a step is longer than the 216 bytes"):
                     ask(Round(channel, "a step", bytes(300 * rank)))
             assert Round(channel, "a step", rank).notes() == [0, 1]
 

@@ -11,7 +11,7 @@ import torch
 from lightning_distplug.collectives.payload.tensor_bytes import Bytes, from_buffer
 
 _LABEL = struct.Struct("qq")  # the length of the slot's message, and of its sender's longest
-_LEAST_SLOT_BYTES = 256  # however many ranks there are, a training step's note must fit
+_LEAST_SLOT_BYTES = 240  # however many ranks there are, a training step's note must fit
 _MOST_BYTES = 1 << 20  # in a round; beyond, the copies cost more than a second round
 
 
@@ -19,7 +19,7 @@ def slot_bytes(ranks: int, expected: int = 0) -> int:
     """Return the room for each rank, given the length of message to expect.
 
     >>> slot_bytes(2), slot_bytes(64), slot_bytes(4096), slot_bytes(2, 100_000), slot_bytes(2, 1_000_000)
-    (16384, 1024, 256, 114688, 16384)
+    (16384, 1024, 240, 114688, 16384)
     """
     least = max(_LEAST_SLOT_BYTES, min(16 << 10, (64 << 10) // ranks // _LABEL.size * _LABEL.size))
     if expected + _LABEL.size <= least:
