@@ -216,7 +216,8 @@ class Scored(Noisy):
         self.log("best_val", self.best_val.compute())
 
     def on_validation_end(self):
-        self.decay *= 0.95 + 0.05 * torch.rand(())
+        self.decay *= 0.95
+        torch.rand(2)
 
     def on_train_epoch_end(self):
         scores = {"total": self.total.compute(), **self.group.compute()}
