@@ -49,10 +49,11 @@ def reporting_hooks(
 
     def for_module(stock: Callable[..., Any]) -> Callable[..., Any]:
         def run_hook(name: str, args: Any, kwargs: Any) -> Any:
+            response = None
             if tracker is None or name not in _SAVING_HOOKS:
                 response = stock(trainer, name, *args, **kwargs)
             else:
-                response = _call_module_hook(tracker, trainer, name, partial(stock, trainer, name, *args, **kwargs))
+                _call_module_hook(tracker, trainer, name, partial(stock, trainer, name, *args, **kwargs))
             if name == BATCH_END and saves_last:
                 call_callbacks(trainer, name, *args, monitoring_callbacks=True)
             return response
@@ -69,10 +70,11 @@ def reporting_hooks(
     def for_callbacks(stock: Callable[..., None]) -> Callable[..., None]:
         def call(caller: pl.Trainer, name: str, *args: Any, **kwargs: Any) -> None:
             if caller is not trainer or name not in _SAVING_HOOKS:
-                return stock(caller, name, *args, **kwargs)
+                stock(caller, name, *args, **kwargs)
+                return
             if name == BATCH_END and saves_last:
                 kwargs["monitoring_callbacks"] = False
-            return call_callbacks(caller, name, *args, **kwargs)
+            call_callbacks(caller, name, *args, **kwargs)
 
         return call
 

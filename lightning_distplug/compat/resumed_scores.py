@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import lightning.pytorch as pl
 import torch
@@ -25,6 +25,7 @@ class MetricState(TypedDict):
     updates: int
     states: dict[str, Any]
     concatenated: list[str]  # the names of the states whose reduction is "cat"
+    on_device: list[str]  # a metric in a plain dict stays on the CPU, but its rows need not
 
 
 class LogCall(TypedDict):
@@ -36,7 +37,7 @@ class LogCall(TypedDict):
     logger: bool
     on_step: bool
     on_epoch: bool
-    reduce_fx: str
+    reduce_fx: Literal["mean", "sum", "max", "min"]
     sync_dist: bool
     metric_attribute: str | None
 
@@ -45,9 +46,13 @@ def state_of(metric: Metric) -> MetricState:
     """Return a copy that later updates leave alone. They add to a tensor in place, but only append to a list."""
     own = metric._cache if metric._is_synced and metric._cache else metric.metric_state
     states = {name: state.detach().clone() if isinstance(state, Tensor) else list(state) for name, state in own.items()}
-    concatenated = [name for name, reduction in metric._reductions.items() if reduction is dim_zero_cat]
+    last_rows = {name: state[-1] if isinstance(state, list) and state else state for name, state in states.items()}
     return MetricState(
-        kind=type(metric).__name__, updates=metric.update_count, states=states, concatenated=concatenated
+        kind=type(metric).__name__,
+        updates=metric.update_count,
+        states=states,
+        concatenated=[name for name, reduction in metric._reductions.items() if reduction is dim_zero_cat],
+        on_device=[name for name, row in last_rows.items() if isinstance(row, Tensor) and not row.is_cpu],
     )
 
 
@@ -79,13 +84,14 @@ def can_join(metric: Metric) -> bool:
     return all(isinstance(metric._defaults[name], list) or how in known for name, how in metric._reductions.items())
 
 
-def load_states(metric: Metric, parts: Sequence[MetricState]) -> None:
+def load_states(metric: Metric, parts: Sequence[MetricState], root_device: torch.device) -> None:
     """Give `metric` what all of `parts` have counted."""
     metric.reset()
     counts = [part["updates"] for part in parts]
     for name, reduction in metric._reductions.items() if parts else ():
         state = _joined([part["states"][name] for part in parts], counts, reduction)
         device = "cpu" if metric.compute_on_cpu and isinstance(state, list) else metric.device
+        device = root_device if name in parts[0]["on_device"] else device
         setattr(metric, name, apply_to_collection(state, Tensor, Tensor.to, device, copy=True))
     metric._update_count = sum(counts)
 
@@ -116,6 +122,21 @@ def reset_with(results: Any) -> list[Metric]:
     """Return the metrics that Lightning resets when the loop of these results ends."""
     logged = (result.value for result in results.values() if not result.is_tensor)
     return [each for metric in logged for each in metric.modules() if isinstance(each, Metric)]
+
+
+def keys_of_empty_metrics(results: LocalResults) -> list[str]:
+    """Return the keys of the logged metrics that have had no update, in themselves or in a metric that they wrap."""
+    logged = {key: result.value for key, result in results.items() if not result.is_tensor}
+    return [
+        key
+        for key, metric in logged.items()
+        if not any(each.update_count for each in metric.modules() if isinstance(each, Metric))
+    ]
+
+
+def unsync(metric: Metric) -> None:
+    if metric._is_synced:
+        metric.unsync()
 
 
 def log_calls(results: LocalResults) -> dict[str, LogCall]:

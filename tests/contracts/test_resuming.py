@@ -102,7 +102,7 @@ def test_metrics_states_are_copied_and_joined(make_metric):
     rows, whole, joined = torch.arange(5.0), make_metric(), make_metric()
     parts = [state_after(rows[:1]), state_after(rows[1:4])]
     assert resumed_scores.can_join(joined) and resumed_scores.fits(joined, parts[0])
-    resumed_scores.load_states(joined, parts)
+    resumed_scores.load_states(joined, parts, torch.device("cpu"))
     joined.update(rows[4:])
     whole.update(rows)
     assert torch.equal(joined.compute(), whole.compute())

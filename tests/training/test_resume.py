@@ -314,12 +314,12 @@ def test_random_runs_resume_from_every_checkpoint(tmp_path, ranks, seeds, stride
 
 
 @only("sim", "cuda")
-def test_the_devices_random_state_and_accumulated_gradients_come_back(hardware, tmp_path):
+def test_the_devices_random_state_metrics_and_accumulated_gradients_come_back(hardware, tmp_path):
     def check():
         options = {"make": hardware.trainer, "strategy": {}, "options": {"accumulate_grad_batches": 3, "max_epochs": 1}}
         options["options"]["enable_checkpointing"] = True
-        expected, saved, _ = fit(Noisy(DATA["plain"][0], True), folder=tmp_path, **options)
-        assert_close(fit(Noisy(DATA["plain"][0], True), resume=saved[2], seed=None, **options)[0], expected)
+        expected, saved, _ = fit(Scored(DATA["plain"][0], True), folder=tmp_path, **options)
+        assert_close(fit(Scored(DATA["plain"][0], True), resume=saved[2], seed=None, **options)[0], expected)
 
     hardware.run(2, check)
 

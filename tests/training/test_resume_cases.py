@@ -19,6 +19,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, Sampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchmetrics import CatMetric, MeanMetric, SumMetric
+from torchmetrics.classification import BinaryAUROC
 
 import lightning_distplug as dp
 from lightning_distplug.training.resume.checkpoint import KEY, place_in, saved_state
@@ -98,6 +99,28 @@ def test_a_loader_that_finds_its_own_place_is_not_skipped_again(tmp_path):
         for name in ("step=2", "on_exception"):  # the second has only rank 0's first batch to compare
             with told("starts otherwise"):
                 assert run(resume=tmp_path / f"{name}.ckpt") == list(range(16, 48))
+
+    run_ranks(2, check)
+
+
+def test_exact_train_does_not_skip_such_a_loader_either(tmp_path):
+    def run(resume=None, **options):
+        class FromGlobalStep(Sampler):
+            def __len__(self):
+                return 6
+
+            def __iter__(self):
+                return (list(range(start, start + 8)) for start in range(model.global_step * 8, 48, 8))
+
+        model, data = Sees(), DataLoader(ROWS[:48], batch_sampler=FromGlobalStep())
+        fit(model, data, resume, dp.DistPlugStrategy(exact_train=True), max_epochs=1, **options)
+        return sorted(dp.gather(model.seen))
+
+    def check():
+        assert run(callbacks=each_step(tmp_path)) == list(range(48))
+        for step in (2, 4):
+            with told("none are skipped"):
+                assert run(tmp_path / f"step={step}.ckpt") == list(range(8 * step, 48))
 
     run_ranks(2, check)
 
@@ -205,6 +228,48 @@ def test_a_metric_that_the_saving_hook_goes_on_to_reset_is_not_stored(tmp_path):
     run_ranks(2, check)
 
 
+def test_a_hook_that_fails_on_its_empty_list_leaves_no_metric_unreset(tmp_path):
+    class ResetsLast(Model):
+        def __init__(self):
+            super().__init__()
+            self.metrics = nn.ModuleDict({"trained": SumMetric(), "validated": SumMetric()})
+            self.lists, self.counts = {"trained": [], "validated": []}, []
+
+        def note(self, name, batch):
+            self.metrics[name].update(len(batch))
+            self.lists[name].append(batch)
+
+        def end(self, name):
+            torch.cat(self.lists[name])
+            self.counts.append(self.metrics[name].compute().item())
+            self.metrics[name].reset()
+
+        def training_step(self, batch):
+            self.note("trained", batch)
+            return super().training_step(batch)
+
+        def validation_step(self, batch):
+            self.note("validated", batch)
+
+        def on_validation_end(self):
+            self.end("validated")
+
+        def on_train_epoch_end(self):
+            self.end("trained")
+
+    def run(resume=None, **options):
+        fit(model := ResetsLast(), shuffled(), resume, validation=DataLoader(ROWS[:6]), val_check_interval=2, **options)
+        return model.counts
+
+    def check():
+        whole = run(callbacks=ModelCheckpoint(tmp_path, "{step}", save_top_k=-1))
+        assert whole == [6, 6, 24] * 2
+        assert run(tmp_path / "step=2.ckpt") == whole[1:]
+        assert run(tmp_path / "step=4.ckpt") == whole[3:]
+
+    run_ranks(2, check)
+
+
 def test_the_epochs_end_hooks_run_for_real_after_its_last_step(tmp_path):
     class Averages(Model):
         def __init__(self, average):
@@ -256,6 +321,41 @@ def test_the_epochs_end_hooks_run_for_real_after_its_last_step(tmp_path):
         for error in (OSError(errno.ENOSPC, "No space left on device"), RuntimeError("a bug")):
             with pytest.raises(type(error)):
                 run(fail_with(error), tmp_path / "step=8.ckpt")
+
+    run_ranks(2, check)
+
+
+@pytest.mark.parametrize("how", ["computed", "logged"])
+def test_an_end_hook_may_compute_a_metric_whose_state_a_failure_has_lost(tmp_path, how):
+    class Scored(Model):
+        def __init__(self):
+            super().__init__()
+            self.count, self.auroc, self.counts = SumMetric(), BinaryAUROC(), {}
+
+        def training_step(self, batch):
+            self.count.update(len(batch))
+            self.auroc.update(torch.tensor([0.2, 0.7]), torch.tensor([0, 1]))
+            return super().training_step(batch)
+
+        def on_train_epoch_end(self):
+            self.log("auroc", self.auroc if how == "logged" else self.auroc.compute())
+            self.counts[self.current_epoch] = self.count.compute()
+            self.count.reset()
+
+    def fail(*_):
+        raise KeyError
+
+    def check():
+        with pytest.raises(KeyError):
+            fit(
+                Scored(),
+                shuffled(),
+                callbacks=[OnExceptionCheckpoint(tmp_path), LambdaCallback(on_train_epoch_end=fail)],
+            )
+        dist.barrier()
+        path = tmp_path / "on_exception.ckpt"  # which has no metrics
+        trainer = fit(model := Scored(), shuffled(), path, callbacks=EarlyStopping("auroc", mode="max"))
+        assert (model.counts[1], trainer.callback_metrics["auroc"]) == (24, 1)
 
     run_ranks(2, check)
 
@@ -336,6 +436,34 @@ def test_a_fit_that_was_stopped_in_mid_epoch_goes_on_from_that_step(tmp_path, ma
             assert_close(found, expected, msg=lambda text, path=path: f"{path.name}: {text}")
 
     run_ranks(2, check)
+
+
+def test_of_two_optimizers_only_the_one_that_has_yet_to_step_gets_its_gradients_stored(tmp_path):
+    class TwoPaces(StepsByHand):
+        def training_step(self, batch, batch_idx):
+            fast, slow = self.optimizers()
+            fast.zero_grad()
+            self.manual_backward(loss_of(self.net, batch))
+            fast.step()
+            if batch_idx % 3 == 2:
+                slow.step()
+                slow.zero_grad()
+
+        def on_train_epoch_end(self):
+            pass
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(layer.parameters(), 0.1) for layer in (self.net[0], self.net[-1])]
+
+    def check():
+        saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)  # the epoch's fourth batch is left over
+        fit(whole := TwoPaces(), shuffled(), callbacks=saver)
+        fit(resumed := TwoPaces(), shuffled(), tmp_path / "epoch=0.ckpt")
+        assert_close(weights(resumed), weights(whole))
+
+    run_ranks(2, check)
+    stored = torch.load(tmp_path / "epoch=0.ckpt", weights_only=True)[KEY]["place"]["gradients"]
+    assert stored.keys() == {"net.3.weight", "net.3.bias"}
 
 
 def test_a_finished_fit_trains_no_step_when_it_is_run_again(tmp_path):
@@ -497,6 +625,27 @@ def test_a_damaged_entry_is_named_on_every_rank(tmp_path):
         tree[last] = object()
         with pytest.raises(ValueError, match="is damaged"):
             place_in(saved_state(checkpoint))
+
+
+def test_a_loader_that_refuses_its_stored_state_is_told_the_way_out(tmp_path):
+    class WithPlace(Stream):
+        def state_dict(self):
+            return {"rows": len(self.rows)}
+
+        def load_state_dict(self, state):
+            assert state["rows"] == len(self.rows)
+
+    def run(rows, resume=None, strategy="distplug", **options):
+        data = StatefulDataLoader(WithPlace(ROWS[dist.get_rank() : rows : 2]), 2)
+        return fit(Sees(), data, resume, strategy, **options).global_step
+
+    def check():
+        run(8, callbacks=ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1))
+        with pytest.raises(RuntimeError, match=r"(?s)does not fit this run.*exact_resume=False"):
+            run(12, tmp_path / "epoch=0.ckpt")
+        assert run(12, tmp_path / "epoch=0.ckpt", dp.DistPlugStrategy(exact_resume=False)) == 5
+
+    run_ranks(2, check)
 
 
 def test_stored_state_that_no_longer_fits_is_left_out(tmp_path):

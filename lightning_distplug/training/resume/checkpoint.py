@@ -45,6 +45,7 @@ class UnfinishedHook(TypedDict):
     name: str
     left: list[str]  # whom it had yet to reach
     monitored: dict[str, Tensor]  # `callback_metrics` at that moment
+    validation_metrics: list[str]  # in `on_validation_end`, the paths of those that the validation has updated
 
 
 class _Steps(TypedDict):
@@ -174,9 +175,20 @@ def _check_parts(place: StoredPlace) -> None:
         raise ValueError("its lists of loaders differ in length")
     with (random := RandomState()).kept():
         for part in parts:
-            positions: list[Any] = part["positions"]
-            if len(positions) != len(place["shapes"]):
-                raise ValueError(f"a rank has positions in {len(positions)} of {len(place['shapes'])} loaders")
-            starts = [states for position in positions for states in position["starts"]]
-            for states in (part["random"], part["at_setup"], part["at_hooks"], part["at_fetch"], *starts):
+            if len(part["positions"]) != len(place["shapes"]):
+                raise ValueError(f"a rank has positions in {len(part['positions'])} of {len(place['shapes'])} loaders")
+            for states in random_states_in(part):
                 random.set(states)
+
+
+def random_states_in(part: RankPart) -> list[States]:
+    positions: list[Any] = part["positions"]
+    starts = [states for position in positions for states in position["starts"]]
+    return [
+        part["random"],
+        part["at_setup"],
+        part["at_hooks"],
+        part["at_fetch"],
+        *starts,
+        *filter(None, part["private"]),
+    ]

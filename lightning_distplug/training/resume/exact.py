@@ -227,5 +227,7 @@ class ExactResuming(Resuming):
 
     def after_epoch(self) -> None:
         self._in_epoch_end.close()
+        if self.hooks.was_cut_short:
+            self._scores.reset_restored()
         self._scores.end_epoch()
         self._enter(START_HOOKS)

@@ -49,19 +49,20 @@ class Hooks:
         name: The last of the three hooks that was called, until the loop moves on.
         monitor_classes: Of the callbacks that Lightning calls last, since they read what others have logged.
         has_stopped_early: Whether an `EarlyStopping` has asked the Trainer to stop.
+        was_cut_short: Whether an error in the running hook has been excused.
     """
 
     def __init__(self, trainer: pl.Trainer, scores: Scores) -> None:
         self._trainer, self._scores = trainer, scores
         self._early_stopping = from_lightning(trainer, "callbacks.EarlyStopping")
-        self.monitor_classes = self._early_stopping, from_lightning(trainer, "callbacks.Checkpoint")
-        self.has_stopped_early = False
+        self.monitor_classes: tuple[type, ...] = self._early_stopping, from_lightning(trainer, "callbacks.Checkpoint")
+        self.has_stopped_early = self.was_cut_short = False
         self.name: str | None = None
         self._reached: list[Any] = []
         self._reached_earlier: list[Any] | None = None  # before the checkpoint; `None` outside a resumed hook
 
     def move_on(self) -> None:
-        self.name = self._reached_earlier = None
+        self.name, self._reached_earlier, self.was_cut_short = None, None, False
 
     def in_turn(self, name: str, owners: Iterable[Any]) -> Iterator[Any]:
         """Yield each callback, or the module, whose hook `name` is to be called now."""
@@ -73,6 +74,8 @@ class Hooks:
                 continue
             if name == BATCH_END or not isinstance(owner, self._early_stopping):
                 yield owner
+                if self._reached_earlier is not None:
+                    self._scores.after_hook_without_steps()
                 continue
             before = self._trainer.should_stop, owner.stopped_epoch
             yield owner
@@ -88,7 +91,10 @@ class Hooks:
                 "checkpoint was saved just ahead of this hook, so no step has run since the resume, and a list that "
                 f"the steps fill is empty. {_GOES_ON if is_excused else _STOPS}"
             )
-        if not is_excused:
+        if is_excused:
+            self.was_cut_short = True
+            self._scores.after_failed_hook()
+        else:
             self._reached = self._reached[:-1]  # a checkpoint that is saved for this error has the hook run again
         return is_excused
 

@@ -20,7 +20,7 @@ from lightning_distplug.training.feeding.passes import Continuation, LoaderPass,
 from lightning_distplug.training.resume.checkpoint import START_HOOKS, RankPart, StoredPlace
 
 CALL = "a resume"
-_LIGHTNINGS = "`DistPlugStrategy(exact_resume=False)` resumes as Lightning does, which repeats some samples"
+LIGHTNINGS_WAY = "`DistPlugStrategy(exact_resume=False)` resumes as Lightning does, which repeats some samples"
 
 
 class Shape(NamedTuple):
@@ -142,14 +142,14 @@ class LoaderPlan:
             raise CollectiveError(
                 f"The checkpoint has the loaders' positions of {stored_ranks} ranks in mid-epoch, which do "
                 f"not say what is left for {self._data.size} with these loaders. Resume with that run's ranks and "
-                f"batch size, or from a checkpoint of an epoch's end. {_LIGHTNINGS}."
+                f"batch size, or from a checkpoint of an epoch's end. {LIGHTNINGS_WAY}."
             )
 
     def _require_enough_from_one_rank(self, seeded_alike: bool) -> None:
         problem = f"The checkpoint was saved after an exception, and has only rank {self._saver}'s place in the data."
         positions: list[Any] = self._saved["ranks"][0]["positions"]
         if any(position["state"] is not None for position in positions):
-            raise CollectiveError(f"{problem} Resume from one that `ModelCheckpoint` saved earlier. {_LIGHTNINGS}.")
+            raise CollectiveError(f"{problem} Resume from one that `ModelCheckpoint` saved earlier. {LIGHTNINGS_WAY}.")
         if not seeded_alike and not all(each.has_fixed_order for each in self._loaders.plain):
             rank_zero_warn(
                 f"{problem} The ranks are not seeded alike, so if their order is random, this epoch repeats some "

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import lightning.pytorch as pl
@@ -19,7 +19,7 @@ from lightning_distplug.training.feeding.loaders import Loaders
 from lightning_distplug.training.resume.checkpoint import EPOCH_END, START_HOOKS, STEP, RankPart, StoredPlace
 from lightning_distplug.training.resume.gradients import restore_gradients
 from lightning_distplug.training.resume.hooks import MODULE, Hooks
-from lightning_distplug.training.resume.loader_plan import CALL, LoaderPlan, are_alike, part_of
+from lightning_distplug.training.resume.loader_plan import CALL, LIGHTNINGS_WAY, LoaderPlan, are_alike, part_of
 from lightning_distplug.training.resume.places import Places
 from lightning_distplug.training.resume.scores import Scores
 from lightning_distplug.training.resume.stops import load_schedule_states
@@ -86,7 +86,8 @@ class PendingResume:
 
     def _restore_random(self, source: Any, moment: str) -> None:
         if source is not None:
-            self._places.random.set(source[moment])
+            with _taking_up("random state"):
+                self._places.random.set(source[moment])
 
     @contextmanager
     def setting_up_loaders(self) -> Iterator[None]:
@@ -178,7 +179,8 @@ class PendingResume:
         loaders.release()
         self._passes = loaders.plain
         for each, how in zip(self._passes, self._plan.continuations, strict=False):
-            each.restore(how, self.is_in_epoch)
+            with _taking_up("state of the training loader"):
+                each.restore(how, self.is_in_epoch)
         for each, states in zip(loaders.passes, saved["ranks"][0]["private"], strict=False):
             if hasattr(each, "private") and states is not None and self._restores_random:
                 each.private.states = states
@@ -195,7 +197,8 @@ class PendingResume:
         self._restore_random(source, "at_fetch")
         if self._passes == self._loaders.plain:  # and they have not been loaded anew for this epoch
             for each, how in zip(self._passes, self._plan.continuations, strict=False):
-                each.go_on(how, functools.partial(self._may_skip, each.loader))
+                with nullcontext() if how.at.state is None else _taking_up("state of the training loader"):
+                    each.go_on(how, functools.partial(self._may_skip, each.loader))
         yield
         self._restore_random(source, "random")
         if self.is_in_epoch:
@@ -226,6 +229,7 @@ class PendingResume:
             peers = saved["rank_count"][0] // saved["rank_count"][1]
             self._scores.restore_metrics(parts[::peers], self._data.me, self._data.size)
         if saved["lacks_scores"] and self.is_in_epoch:
+            self._scores.note_lost_states()
             rank_zero_warn(
                 "The checkpoint was saved after an exception or inside a step, where the scores so far cannot be "
                 "stored. This epoch's logged values and metrics cover only the steps after the resume."
@@ -240,6 +244,8 @@ class PendingResume:
             self._trainer.validating = True
             hook_calls.call_module(self._trainer, hook["name"])
             self._trainer.training = True
+            if self._hooks.was_cut_short:
+                self._scores.reset_restored(hook["validation_metrics"])
 
     @property
     def left_at_epoch_end(self) -> list[str] | None:
@@ -249,3 +255,13 @@ class PendingResume:
         return (
             hook["left"] if hook and was_in_hook and saved["stage"] == STEP and saved["before_stop"] is None else None
         )
+
+
+@contextmanager
+def _taking_up(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise RuntimeError(
+            f"The checkpoint's {what} does not fit this run ({type(error).__name__}: {error}). {LIGHTNINGS_WAY}."
+        ) from error

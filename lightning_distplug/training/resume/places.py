@@ -92,6 +92,7 @@ class Places:
     def start_fit(self, fit: ExitStack) -> None:
         self._trained_at_first = self._trained()
         self.gradients.watch(fit)
+        self._forget_epoch()  # Lightning's tuner runs the fit loop several times
 
     def note(self, **background: Any) -> None:
         self.background = self.background._replace(**background)
@@ -100,10 +101,13 @@ class Places:
         self.stage, self._held, self._step_under_way = stage, None, None
 
     def before_epoch(self) -> None:
+        self._forget_epoch()
+        self._held = self._now()
+
+    def _forget_epoch(self) -> None:
         self.enter(START_HOOKS)
         self._stop = self._window = self._behind = None
         self._has_no_more_steps = False
-        self._held = self._now()
 
     def before_step(self, reads_ahead: bool) -> None:
         """This runs in every step, so it takes only what cannot be found out later."""
@@ -180,6 +184,12 @@ class Places:
             return window
         return window._replace(scores=self._scores.so_far(is_in_epoch=True))  # no step has added to them since
 
+    def updated_in_validation(self) -> dict[str, Metric]:
+        before = self._updates_before_validation
+        return {
+            path: each for path, each in metrics_of(self._trainer).items() if each.update_count != before.get(path, 0)
+        }
+
     def frozen_or_unfrozen(self) -> dict[str, bool]:
         return dict(sorted(self._trained() - self._trained_at_first))
 
@@ -207,8 +217,7 @@ class Places:
         """A stored state that the unbroken run drops would spoil the next score, so a doubtful one is left out too."""
         trainer, is_doubtful = self._trainer, self._hooks.is_in_users_hook
         if self.stage == STEP_END and is_doubtful:
-            before = self._updates_before_validation
-            return [each for path, each in metrics_of(trainer).items() if each.update_count != before.get(path, 0)]
+            return list(self.updated_in_validation().values())
         if self.stage == STEP_END:
             return reset_with(validation_results(trainer))
         return list(metrics_of(trainer).values()) if self.stage == EPOCH_END and is_doubtful else []

@@ -21,7 +21,13 @@ from lightning_distplug.data.random_state import without_arrays
 from lightning_distplug.training.feeding.loaders import Loaders
 from lightning_distplug.training.feeding.passes import LoaderPosition
 from lightning_distplug.training.gradients.automatic import AutomaticRunner
-from lightning_distplug.training.resume.checkpoint import EPOCH_END, RankPart, StoredPlace, UnfinishedHook
+from lightning_distplug.training.resume.checkpoint import (
+    EPOCH_END,
+    RankPart,
+    StoredPlace,
+    UnfinishedHook,
+    random_states_in,
+)
 from lightning_distplug.training.resume.gradients import mean_gradients
 from lightning_distplug.training.resume.hooks import Hooks
 from lightning_distplug.training.resume.loader_plan import shape_of
@@ -123,7 +129,8 @@ class Saving:
         if self._hooks.name is None or not (left := self._hooks.left()):
             return None
         monitored = _on_cpu({**monitored_values(self._trainer), **latest})
-        return UnfinishedHook(name=self._hooks.name, left=left, monitored=monitored)
+        updated = list(self._places.updated_in_validation()) if self._hooks.name == hook_calls.VALIDATION_END else []
+        return UnfinishedHook(name=self._hooks.name, left=left, monitored=monitored, validation_metrics=updated)
 
 
 def _rank_part(place: Place, scores: RankScores | None) -> RankPart:
@@ -169,9 +176,7 @@ def _with_equal_states_shared(parts: list[RankPart]) -> list[RankPart]:
     """Make equal random states one object, which a checkpoint then holds once."""
     known: dict[bytes, Any] = {}
     for part in parts:
-        positions: list[Any] = part["positions"]
-        starts = [states for position in positions for states in position["starts"]]
-        for states in (part["random"], part["at_setup"], part["at_hooks"], part["at_fetch"], *starts):
+        for states in random_states_in(part):
             for name, state in states.items():
                 key = state.numpy().tobytes() if isinstance(state, Tensor) else pickle.dumps(state)
                 states[name] = known.setdefault(key, state)

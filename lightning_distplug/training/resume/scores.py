@@ -31,7 +31,8 @@ class Scores:
         self._earlier_calls: dict[str, LogCall] = {}  # of the resumed epoch, before its checkpoint
         self._keys_of_ours: list[str] = []  # in the results, for those calls
         self._earlier_epoch_end_names: set[str] = set()
-        self._needs_fresh_values = False
+        self._needs_fresh_values = self._has_lost_states = False
+        self._restored: dict[str, Metric] = {}
 
     # For a checkpoint.
 
@@ -67,10 +68,18 @@ class Scores:
                 continue
             can_deal = len(parts) <= ranks or resumed_scores.can_join(metric)
             if can_deal and all(resumed_scores.fits(metric, state) for state in stored.values()):
-                resumed_scores.load_states(metric, [state for at, state in stored.items() if at % ranks == rank])
+                own = [state for at, state in stored.items() if at % ranks == rank]
+                resumed_scores.load_states(metric, own, self._trainer.strategy.root_device)
+                self._restored[path] = metric
             else:
                 reason = "has changed since the checkpoint" if can_deal else "cannot join the states of several ranks"
                 rank_zero_warn(f"The metric {path!r} {reason}, so it counts only the steps after the resume.")
+
+    def reset_restored(self, paths: Collection[str] | None = None) -> None:
+        """A hook that has failed for want of steps may have missed a `reset`, which would spoil the next score."""
+        for path, metric in self._restored.items():
+            if paths is None or path in paths:
+                metric.reset()
 
     def restore_logged(self, parts: Sequence[RankPart]) -> None:
         self._values.go_on_from([part["logged"] for part in parts])
@@ -89,7 +98,22 @@ class Scores:
                 resumed_scores.log_nothing(self._results, call, metric, self._trainer.strategy.root_device)
                 self._keys_of_ours.append(key)
 
+    def note_lost_states(self) -> None:
+        """The checkpoint lacks what the epoch's earlier steps have added to the metrics. All ranks know this."""
+        self._has_lost_states = True
+
+    def after_hook_without_steps(self) -> None:
+        """A metric whose state is lost has no value, and Lightning would raise when it computes an empty `AUROC`."""
+        for key in resumed_scores.keys_of_empty_metrics(self._results) if self._has_lost_states else ():
+            del self._results[key]
+
+    def after_failed_hook(self) -> None:
+        """A `compute` that fails leaves its metric synced, and so unable to update."""
+        for metric in metrics_of(self._trainer).values():
+            resumed_scores.unsync(metric)
+
     def end_epoch(self) -> None:
+        self._has_lost_states = False
         for key in self._keys_of_ours:
             del self._results[key]  # or Lightning would require a later `self.log` to have the stored arguments
         self._earlier_calls, self._keys_of_ours, self._needs_fresh_values = {}, [], False
