@@ -6,7 +6,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 
-from lightning_distplug.compat.namespaces import is_ours, require_namespace_of
+from lightning_distplug.compat.namespaces import from_lightning, is_ours, require_namespace_of
 from lightning_distplug.lockstep.stand_in import is_stand_in
 from lightning_distplug.outputs.list_names import is_assigned_later, not_a_list, read_names
 from lightning_distplug.outputs.module_lists import ModuleLists
@@ -56,6 +56,12 @@ class GatherLists(pl.Callback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._require_lists(pl_module, steps_have_run=False)
+
+    def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
+        """The module's hook comes next and may store the lists, of which only rank 0's reach the file."""
+        is_overridden = from_lightning(trainer, "utilities.model_helpers.is_overridden")
+        if self._lists is not None and trainer.training and is_overridden("on_save_checkpoint", pl_module):
+            self._lists.gather_in_step()
 
     def _start_evaluation(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._require_lists(pl_module, steps_have_run=False)

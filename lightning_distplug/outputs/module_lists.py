@@ -97,6 +97,13 @@ class ModuleLists:
             was_cleared = any(each.was_cleared for each in additions[name])
             self._replace(name, 0 if was_cleared else additions[name][channel.me].earlier, joined)
 
+    def gather_in_step(self) -> None:
+        """Gather, and count what the running step's later hooks add ahead of the next step's entries."""
+        running = self._place
+        self.gather()
+        if running is not None:
+            self._go_on_with(running._replace(position=-1))
+
     def _go_on_with(self, place: Place | None) -> None:
         """End the running step, and start the one at `place`."""
         for name, record in self._records.items():

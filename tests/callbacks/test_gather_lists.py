@@ -393,3 +393,32 @@ def test_whatever_steps_do_the_counted_entries_since_the_last_clearing_are_joine
         counted.append(record.counted_entries(entries))
         expected += own
     assert in_step_order(additions, counted, ()) == [entry for *_, added in sorted(expected) for entry in added]
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "distplug_exact"])
+def test_a_list_that_the_module_stores_in_mid_epoch_has_every_ranks_entries(tmp_path, strategy):
+    class Stores(Collects):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.labels.extend(batch["id"].tolist())
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["labels"] = list(self.labels)
+
+        def on_load_checkpoint(self, checkpoint):
+            self.labels = checkpoint["labels"]
+
+    def labels_after_fit(resume=None):
+        saver = pl.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+        options = {**QUIET, "enable_checkpointing": True, "max_epochs": 1, "limit_val_batches": 0}
+        trainer = pl.Trainer(
+            accelerator="cpu", devices=2, strategy=strategy, callbacks=[saver, dp.GatherLists("labels")], **options
+        )
+        trainer.fit(model := Stores(), DataLoader(Samples(16), 4), ckpt_path=resume)
+        return sorted(model.labels)
+
+    def check():
+        assert labels_after_fit() == list(range(16))
+        if strategy != "ddp":  # which starts the loader anew
+            assert labels_after_fit(tmp_path / "step=2.ckpt") == list(range(16))
+
+    run_ranks(2, check)
