@@ -5,9 +5,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from fsspec.core import url_to_fs
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_distplug.compat.namespaces import require_namespace_of
+from lightning_distplug.compat.namespaces import is_lightning, require_namespace_of
 from lightning_distplug.restarts.component import saver_of
 
 
@@ -30,6 +31,7 @@ class Preemptible(Callback):
             raise ValueError(f"Preemptible: every={every!r} is not a time. Pass seconds above 0, or a timedelta.")
         self.folder = os.fspath(folder).strip()
         self.every = seconds
+        self._follow_the_logger: list[Any] = []  # the monitoring `ModelCheckpoint`s that were given no `dirpath`
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require_namespace_of(trainer, self)
@@ -45,6 +47,19 @@ class Preemptible(Callback):
         if saver.is_used:
             raise ValueError("Preemptible is among the callbacks twice. Keep one.")
         saver.use(self.folder, self.every)
+        # Lightning sets them up after this callback, and only then gives them a folder.
+        checkpoints = [each for each in trainer.callbacks if is_lightning(each, "ModelCheckpoint")]  # type: ignore[attr-defined]
+        self._follow_the_logger = [each for each in checkpoints if each.monitor and each.dirpath is None]
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Each start gets a new logger version, and a `ModelCheckpoint` whose folder changes forgets its best score."""
+        if (saver := saver_of(trainer)) is None or not saver.continues_job:
+            return
+        for callback in self._follow_the_logger:
+            if earlier := checkpoint.get("callbacks", {}).get(callback.state_key, {}).get("dirpath"):
+                files, path = url_to_fs(earlier)
+                if trainer.strategy.broadcast(trainer.is_global_zero and files.exists(path)):
+                    callback.dirpath = earlier
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # As Lightning's own checkpoints, none is saved in a trial run.

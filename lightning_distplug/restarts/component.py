@@ -41,11 +41,12 @@ class Saver(Component):
     Attributes:
         ranks_ask_alike: Whether all ranks have passed the same `ckpt_path`. One that has passed none loads nothing, so
             this must be known beforehand.
+        continues_job: Whether this run loads the newest checkpoint of the job's own folder.
         is_training: True from the start of training until its last checkpoint is saved.
     """
 
     folder: Folder
-    is_used = is_training = _is_alone = False
+    is_used = continues_job = is_training = _is_alone = False
     _whole_step: WholeStep | None = None  # `None` if the model is sharded
     _path: str | None = None  # of the save under way
 
@@ -78,6 +79,7 @@ class Saver(Component):
         if save is None:
             return None
         self._copy_to_every_node(save, newest.index(save))
+        self.continues_job = True
         return self.folder.path_of(save)
 
     def start_training(self) -> None:

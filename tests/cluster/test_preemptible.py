@@ -11,7 +11,8 @@ from unittest import mock
 import lightning.pytorch as pl
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from torch.utils.data import DataLoader
 
@@ -318,3 +319,20 @@ def test_a_killed_job_goes_on_from_an_object_store(out, s3):  # noqa: F811
     assert supervised(script).count("has saved") == 1
     keys = [each["Key"] for each in s3[0].list_objects_v2(Bucket="bucket")["Contents"]]
     assert keys == ["mine/job/step-6-save-2.ckpt"]
+
+
+def test_the_best_model_outlives_a_restart_that_gets_a_new_logger_version():
+    class GetsWorse(Model):
+        def on_train_epoch_end(self):
+            self.log("error", float(self.current_epoch))
+
+    def best_after(epochs):
+        best = ModelCheckpoint(monitor="error")
+        options = {"logger": CSVLogger("."), "enable_checkpointing": True, "max_epochs": epochs}
+        trainer = make_trainer("distplug", callbacks=[best, dp.Preemptible("job")], **options)
+        trainer.fit(GetsWorse(), DataLoader(ROWS[:4], 2), ckpt_path="last")
+        trainer.strategy.barrier()
+        return best.best_model_path, float(best.best_model_score)
+
+    for first, second in run_ranks(2, lambda: [best_after(1), best_after(2)]):
+        assert first == second
