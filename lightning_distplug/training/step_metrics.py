@@ -4,7 +4,6 @@ By itself such a metric reports the rows of its last call, which are one rank's 
 arguments of those calls, hand them all to an empty copy of the metric, and let the copies sync as metrics do.
 """
 
-import copy
 import warnings
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_distplug.collectives.payload.deep_copy import deep_copy
 from lightning_distplug.compat.results import LocalResults, StepKey
 from lightning_distplug.lockstep.stand_in import is_stand_in
 
@@ -72,7 +72,7 @@ class StepMetrics:
     def value_of(self, name: str, calls: list[_Call]) -> Tensor:
         """Return the metric's value over all ranks' `calls`. All ranks call this."""
         if name not in self._copies:
-            self._copies[name] = copy.deepcopy(self._metrics[name])
+            self._copies[name] = deep_copy(self._metrics[name], device=None)  # its last value may be part of a graph
         metric = self._copies[name]
         metric.reset()
         with torch.no_grad(), self._trainer.precision_plugin.train_step_context():

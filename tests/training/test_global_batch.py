@@ -18,12 +18,15 @@ class WithMetrics(Model):
         super().__init__()
         self.mean, self.total = torchmetrics.MeanMetric(), torchmetrics.SumMetric()
         self.scores = torchmetrics.MetricCollection({"f1": torchmetrics.F1Score("binary")})
+        self.error = torchmetrics.MeanSquaredError()
 
     def training_step(self, batch):
         self.mean(batch[:, 4])
         self.log("mean", self.mean, on_epoch=True)
         self.scores(batch[:, 0].sigmoid(), (batch[:, 1] > 0).long())
         self.log_dict(self.scores)
+        self.error(batch[:, 0] * torch.ones((), requires_grad=True), batch[:, 1])  # not detached, as a model's output
+        self.log("error", self.error)
         return super().training_step(batch)
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
@@ -37,7 +40,7 @@ def test_a_metric_that_is_logged_on_a_step_has_one_devices_value(hardware):
     def columns(make):
         trainer = make(logger=(logger := Recorder()), log_every_n_steps=1, max_epochs=1)
         trainer.fit(WithMetrics(), DataLoader(ROWS[:22], 7))  # the last batch leaves two of three ranks without a part
-        return {name: logger.column(name) for name in ("mean_step", "mean_epoch", "f1", "total")}
+        return {name: logger.column(name) for name in ("mean_step", "mean_epoch", "f1", "error", "total")}
 
     def on_ranks():
         strategies = "distplug_exact", dp.DistPlugStrategy(exact_train=True, micro_batch_size=2)
