@@ -83,5 +83,7 @@ def _rows(array: Any) -> Sequence[Any]:
     table = array.reshape(array.shape[0] if array.ndim else 1, -1)
     table = table[:, :: table.shape[1] // _ELEMENTS | 1]  # an odd step meets every channel
     if isinstance(table, Tensor):
-        table = table.cpu().resolve_conj().flatten().clone().view(torch.uint8).view(len(table), -1).numpy()
+        # A plain clone of a single element keeps its stride, and then cannot be viewed as bytes.
+        elements = table.cpu().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
+        table = elements.view(torch.uint8).view(len(table), -1).numpy()
     return list(np.ascontiguousarray(table).view(np.uint8))

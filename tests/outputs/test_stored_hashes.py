@@ -68,3 +68,8 @@ def test_hashes_are_those_that_were_stored():
         "table": "cdd7d93ff93dc2ab",
         "weights": "5b565afd359a5fae",
     }
+
+
+def test_a_column_of_a_batch_of_one_sample_has_a_fingerprint():
+    column = torch.tensor([[0.25, 0.75]])[:, 1]
+    assert fingerprint_of([column]) == fingerprint_of([torch.tensor([0.75])]) != fingerprint_of([])
