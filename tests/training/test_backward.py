@@ -40,6 +40,24 @@ def in_order(rows, batch_size):
     return DataLoader(rows, batch_size, sampler=DistributedSampler(rows, shuffle=False))
 
 
+def test_a_constant_loss_in_manual_optimisation_leaves_that_rank_out_of_the_mean():
+    class Constant(Manual):
+        def training_step(self, batch):
+            self.optimizers().zero_grad()
+            loss = torch.zeros((), requires_grad=True) if self.is_bad(batch) else loss_of(self.net, batch)
+            self.manual_backward(loss)
+            self.optimizers().step()
+            self.lr_schedulers().step()
+
+    def fit(bad):
+        make_trainer("distplug", **OWN_DATA).fit(model := Constant(bad=bad), own_loader([16, 16]))
+        return weights(model)
+
+    cases = [20], [0, 20], [4, 20]  # on one rank, on each in turn, and on both at once
+    for found in run_ranks(2, lambda: [fit(bad) for bad in cases]):
+        torch.testing.assert_close(found, [by_hand([16, 16], bad=bad) for bad in cases])
+
+
 class Probing(Model):
     """For a batch with a row in `bad`, the loss reaches only a tensor that no optimizer of the Trainer holds."""
 

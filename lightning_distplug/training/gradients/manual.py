@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_distplug.collectives.agreement import CollectiveError, share
 from lightning_distplug.collectives.group import name_ranks
 from lightning_distplug.lockstep.lending import lend, spare
+from lightning_distplug.training.gradients.graph import blank_loss, is_constant
 from lightning_distplug.training.gradients.runner import END, RunOn, StepRunner
 from lightning_distplug.training.gradients.weights import share_of_step
 
@@ -43,10 +44,25 @@ class ManualRunner(StepRunner):
         return output
 
     def before_backward(self, loss: Tensor) -> Tensor:
-        if not self._agreed and getattr(self._trainer.strategy.model, "require_backward_grad_sync", False):
+        is_synced = getattr(self._trainer.strategy.model, "require_backward_grad_sync", False)
+        if is_synced and not self._agreed:
             self._meet(at_backward=True)
         self._backward_passes += 1
+        if is_synced and self._channel.peers:
+            return self._without_constant_losses(loss)
         return self._scaled(loss, self._share)
+
+    def _without_constant_losses(self, loss: Tensor) -> Tensor:
+        """Weigh the loss for a mean over the ranks whose losses reach a parameter."""
+        trainer = self._trainer
+        own = is_constant(loss, trainer.optimizers), self._share
+        are_constant, shares = zip(*share(self._channel, "manual_backward", own), strict=True)
+        if all(are_constant) or not any(are_constant):
+            return self._scaled(loss, self._share)
+        if are_constant[self._rank]:  # DDP waits for a backward pass that reaches every parameter
+            return loss + blank_loss(trainer.lightning_module, trainer.strategy.root_device, with_zeros=False)
+        weights = [0 if constant else theirs for theirs, constant in zip(shares, are_constant, strict=True)]
+        return self._scaled(loss, share_of_step(weights, self._rank))
 
     def _meet(self, at_backward: bool) -> bool:
         """Return whether this rank has left the step before a backward pass that others make."""
