@@ -187,9 +187,10 @@ def _joined_by_rank(gathered: Sequence[Tensor], uneven: UnevenRows) -> Tensor:
 
 def _refusal(operation: str, gathered: UnevenRows) -> ValueError:
     counts = ", ".join(map(str, gathered.counts[:16])) + ", ..." * (len(gathered.counts) > 16)
+    rows = "result.flatten(0, 1)" if gathered.ndim > 1 else "result.flatten()"
     return ValueError(
         f"self.all_gather: the ranks gave {counts} rows, because exact evaluation does not pad the data. So the result "
         f"has the shape {tuple(gathered.shape)} and not an entry for each rank, and {operation} would not do what it "
-        "does under stock DDP. Call `.flatten(0, 1)` first to get all rows, or use the callback `GatherOutputs` to get "
-        "them in the dataset's order. `DistPlugStrategy(exact_eval=False)` pads as stock DDP does."
+        f"does under stock DDP. `{rows}` gives all rows, and `torch.cat` joins those of several steps. The callback "
+        "`GatherOutputs` gives them in the dataset's order. `DistPlugStrategy(exact_eval=False)` pads like stock DDP."
     )

@@ -244,3 +244,10 @@ def test_a_stand_in_that_looks_for_its_rows_in_our_gather_is_told_how():
 
     with pytest.raises(Exception, match=r"(?s)IndexError.*with_offset=True"):
         run_ranks(2, partial(result_of, own_by_rank, lambda module, kept: kept, 9))
+
+
+def test_the_advice_for_gathered_scalars_can_be_followed():
+    steps = [torch.tensor([1.0, 2.0]), stack_parts(torch.tensor([3.0]), [(), None])]
+    with pytest.raises(ValueError, match=r"`result.flatten\(\)` gives all rows, and `torch.cat` joins"):
+        torch.stack(steps)
+    assert torch.cat([result.flatten() for result in steps]).tolist() == [1, 2, 3]
