@@ -6,6 +6,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 
+from lightning_distplug.compat.metrics import note_lists_gathered
 from lightning_distplug.compat.namespaces import from_lightning, is_ours, require_namespace_of
 from lightning_distplug.lockstep.stand_in import is_stand_in
 from lightning_distplug.outputs.list_names import is_assigned_later, not_a_list, read_names
@@ -79,6 +80,7 @@ class GatherLists(pl.Callback):
     def _end_epoch(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._lists is not None:
             self._lists.gather()
+            note_lists_gathered(pl_module)
         self._require_lists(pl_module, steps_have_run=True)
 
     on_validation_start = on_test_start = on_predict_start = _start_evaluation

@@ -1,6 +1,7 @@
 """Sync torchmetrics' states with our gather, so that uneven and empty ranks give one device's result."""
 
 import itertools
+import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -40,6 +41,7 @@ class ExactSync:
         self.group = group
         # Of the samples behind a metric's states. It is `None` if no other rank can have the same.
         self.fingerprint: Callable[[object], Hashable] = lambda metric: None
+        self.empty_when_gathered: set[int] = set()  # the metrics, by `id`, that may get their data from `GatherLists`
         self._caches: dict[int, tuple[weakref.ref[Any], str, Any]] = {}
 
     def remember(self, metric: object, attribute: str, when_empty: object) -> None:
@@ -83,13 +85,20 @@ def fingerprinted_metrics(fingerprint: Callable[[object], Hashable]) -> Iterator
         exact.fingerprint = before
 
 
+def note_lists_gathered(module: nn.Module) -> None:
+    """A metric that no step has updated may now be given the gathered lists, and would count them on every rank."""
+    if exact := EXACT_SYNC.get():
+        metrics = (each for each in module.modules() if isinstance(each, Metric))
+        exact.empty_when_gathered = {id(metric) for metric in metrics if not metric.update_count}
+
+
 def _exact_sync(stock: Callable[..., None]) -> Callable[..., None]:
     @untraced
     def sync(metric: Metric, dist_sync_fn: Callable[..., Any] = gather_all_tensors, process_group: Any = None) -> None:
         if (exact := EXACT_SYNC.get()) is None or dist_sync_fn is not gather_all_tensors:
             return stock(metric, dist_sync_fn, process_group)
         channel = Channel.open(process_group or metric.process_group or exact.group, "metric")
-        _sync_states(metric, channel, exact.fingerprint(metric))
+        _sync_states(metric, channel, exact.fingerprint(metric), id(metric) in exact.empty_when_gathered)
         exact.remember(metric, "_computed", None)
 
     return sync
@@ -104,7 +113,7 @@ def forget_results(module: nn.Module, everywhere: bool = False) -> None:
         exact.forget()
 
 
-def _sync_states(metric: Metric, channel: Channel, fingerprint: Hashable) -> None:
+def _sync_states(metric: Metric, channel: Channel, fingerprint: Hashable, may_be_global: bool) -> None:
     local = {name: _packed(metric, name) for name in metric._reductions}
     # A state that is only its default can have another shape, and would skew a mean.
     updates = 0 if ON_SCRATCH_STATES.get() else metric.update_count or int(not _is_untouched(metric))
@@ -116,6 +125,13 @@ def _sync_states(metric: Metric, channel: Channel, fingerprint: Hashable) -> Non
         {at: each or None for at, each in enumerate(fingerprints)}, lambda a, b: states_agree(by_rank[a], by_rank[b])
     )
     updated = [(counts[at], by_rank[at]) for at in counted if counts[at]] or [(1, by_rank[at]) for at in counted]
+    if may_be_global and all(counts) and len(counted) > 1 and all(states_agree(local, each) for each in by_rank):
+        warnings.warn(
+            f"A {type(metric).__name__} was given the same data on every rank, and counts it once for each. If that "
+            "data is from lists that `GatherLists` has gathered, its counts and sums are too large. Create the metric "
+            "with `sync_on_compute=False`, or use its function from `torchmetrics.functional`.",
+            stacklevel=1,
+        )
     for name, reduction in metric._reductions.items():
         parts = [states[name] for _, states in updated]
         merged: Any

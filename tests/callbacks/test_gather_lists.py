@@ -1,6 +1,7 @@
 """`GatherLists` gives a module that appends to lists one device's lists and scores."""
 
 import random
+import warnings
 from collections import namedtuple
 
 import lightning.pytorch as pl
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from sklearn.metrics import roc_auc_score
 from torch.utils.data import DataLoader
+from torchmetrics import SumMetric
 
 import lightning_distplug as dp
 from lightning_distplug.collectives.agreement import CollectiveError
@@ -422,3 +424,30 @@ def test_a_list_that_the_module_stores_in_mid_epoch_has_every_ranks_entries(tmp_
             assert labels_after_fit(tmp_path / "step=2.ckpt") == list(range(16))
 
     run_ranks(2, check)
+
+
+def test_a_metric_that_a_hook_updates_from_the_gathered_lists_gets_a_warning_with_the_fix():
+    class Summing(pl.LightningModule):
+        def __init__(self, **options):
+            super().__init__()
+            self.values, self.in_hook, self.in_steps = [], SumMetric(**options), SumMetric()
+
+        def validation_step(self, batch):
+            self.values.append(batch)
+            self.in_steps.update(len(batch))  # equal on the ranks, and rightly added up
+            self.log("samples", self.in_steps)
+
+        def on_validation_epoch_end(self):
+            self.in_hook.update(torch.cat(self.values))
+            self.log("sum", self.in_hook)
+
+    def validate(**options):
+        trainer = make_trainer("distplug", callbacks=[dp.GatherLists("values")])
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            (scores,) = trainer.validate(Summing(**options), DataLoader(torch.arange(8.0), 2), verbose=False)
+        return scores, any("sync_on_compute=False" in str(each.message) for each in caught)
+
+    for (_, is_warned), fixed in run_ranks(2, lambda: (validate(), validate(sync_on_compute=False))):
+        assert is_warned
+        assert fixed == ({"samples": 8, "sum": 28}, False)
