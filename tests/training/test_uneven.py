@@ -15,7 +15,7 @@ import lightning_distplug as dp
 from lightning_distplug.demos.moco import MoCo
 from lightning_distplug.optimizations import Recompute
 from tests.hardware import exhaustive_on, only
-from tests.ranks import run_ranks
+from tests.ranks import RankFailure, run_ranks
 from tests.training.support import (
     OWN_DATA,
     ROWS,
@@ -290,3 +290,15 @@ def test_moco_queues_each_key_once_and_a_rank_0_without_data_has_real_statistics
         assert_close(weights(model), by_hand([0, 12], net=make_net(nn.BatchNorm1d(4))))
 
     run_ranks(2, check)
+
+
+def test_a_manual_step_that_one_rank_skips_whatever_its_batch_raises_and_does_not_hang():
+    class SkipsOnRankZero(Manual):
+        def is_bad(self, batch):
+            return self.global_rank == 0
+
+    def fit():
+        make_trainer(**OWN_DATA).fit(SkipsOnRankZero(), own_loader([8, 8]))
+
+    with pytest.raises(RankFailure, match="Decide a skip from the batch alone"):
+        run_ranks(2, fit, deadline=40)

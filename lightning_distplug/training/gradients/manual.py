@@ -33,6 +33,12 @@ class ManualRunner(StepRunner):
                 self.step.skipped = True
                 with self.stand_ins.step():
                     self._attempt(run_on, self._batch)
+                if not self._backward_passes and not self._is_sharded:  # a sharded model has a check of its own
+                    raise RuntimeError(
+                        f"training_step returned on rank {self._rank} before a `manual_backward` that the other ranks "
+                        "wait in, and did so again when it was run on a batch that they had accepted. Decide a skip "
+                        "from the batch alone, or multiply the loss by 0."
+                    )
         finally:
             self._agreed, self._batch, self._share = True, None, 1.0
         if isinstance(output, Mapping) and "num_items" in output:

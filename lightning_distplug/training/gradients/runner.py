@@ -45,7 +45,7 @@ class StepRunner:
         count = partial(own_collective_count, groups.peers) if groups.is_sharded else collective_count
         self._torchs_calls = lambda: count() - guard.collectives  # a manual step has DDP's in it too
         self._exact, self._decisions, self._guard = exact, decisions, guard
-        self._rank = channel.me
+        self._rank, self._is_sharded = channel.me, groups.is_sharded
         self.step, self.stand_ins = Step.even(channel.size), StandIns(trainer)
         self.keeps_gradients = self.has_made_collectives = False
         self._withholds = False  # whether this rank's rows stay out of gathers and of SyncBatchNorm
