@@ -11,7 +11,7 @@ def settle_buckets(ddp: DistributedDataParallel) -> None:
 def collectives_made(ddp: DistributedDataParallel) -> int:
     """Return how many collectives the backend that carries the gradients has started so far."""
     try:
-        return ddp.process_group._get_backend(ddp.device)._get_sequence_number_for_group()
+        return ddp.process_group._get_backend(ddp.device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
     except RuntimeError:  # a backend from outside torch need not count
         return 0
 

@@ -40,7 +40,6 @@ class BackwardGuard:
         self._trainer, self._channel, self._is_sharded = trainer, channel, is_sharded
         is_overridden = from_lightning(trainer, "utilities.model_helpers.is_overridden")
         self._overrides_backward = is_overridden("backward", trainer.lightning_module)
-        self._wraps_backward = self._overrides_backward or is_overridden("optimizer_step", trainer.lightning_module)
         self.collectives = 0
         self._bypasses_ddp = False  # whether the module's `backward` makes its gradients in a way of its own
         self._beyond_repair: RuntimeError | None = None
@@ -50,7 +49,7 @@ class BackwardGuard:
         ddp: Any = self._trainer.strategy.model
         if self._is_sharded or not ddp.require_backward_grad_sync:
             return backward()
-        may_catch = self._wraps_backward or not self._trainer.lightning_module.automatic_optimization
+        may_catch = self._overrides_backward or not self._trainer.lightning_module.automatic_optimization
         if may_catch and self._channel.peers:
             return self._run_and_agree(ddp, backward, loss, step_made_collectives)
         result = backward()
@@ -85,7 +84,8 @@ class BackwardGuard:
         own = failure, is_bypass, isinstance(error, torch.OutOfMemoryError)
         failures, are_bypasses, are_out_of_memory = zip(*share(self._channel, "a backward pass", own), strict=True)
         if all(are_bypasses):  # nobody has waited for anybody, as under stock DDP
-            self._bypasses_ddp = any(share(self._channel, "a backward pass", self._has_gradients()))
+            has_gradients = any(share(self._channel, "a backward pass", self._has_gradients()))
+            self._bypasses_ddp = self._overrides_backward and has_gradients
         elif any(failures):
             self._skip_step({rank: text for rank, text in enumerate(failures) if text}, error, any(are_out_of_memory))
         return result
