@@ -402,6 +402,7 @@ class StepsByHand(Sees):
         return [[each] for each in make_optimizer(self.parameters())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make_model", [StepsByHand, lambda: Sees(nn.Dropout(0.3))], ids=["manual", "automatic"])
 def test_a_fit_that_was_stopped_in_mid_epoch_goes_on_from_that_step(tmp_path, make_model):
     def run(resume=None, callbacks=(), **options):
@@ -466,6 +467,7 @@ def test_of_two_optimizers_only_the_one_that_has_yet_to_step_gets_its_gradients_
     assert stored.keys() == {"net.3.weight", "net.3.bias"}
 
 
+@pytest.mark.slow
 def test_a_finished_fit_trains_no_step_when_it_is_run_again(tmp_path):
     def run(resume=None, patience=1, **options):
         callbacks = [
