@@ -21,8 +21,8 @@ pinned = pin_memory
 stop_workers = _shutdown_workers_and_reset_iterator
 
 _RESUMED = Patch(
-    "a training loader's sampler; the `generator` of a validation loader with persistent workers",
-    "the first batch after a resume; a resumed fit",
+    "a training loader's sampler; the `generator` of a loader with workers",
+    "the start of a pass; a resumed fit",
     "Batches are skipped without loading, and no seed is drawn that the unbroken run would not draw.",
 )
 
