@@ -52,8 +52,8 @@ class _ShortEpochLoop(_TrainingEpochLoop):
     def _owes_validation(self) -> bool:
         """Return whether validation goes by fractions of an epoch, and that has ended between two of them."""
         trainer: Any = self.trainer
-        every = trainer.val_check_batch
-        if not (self.batch_progress.is_last_batch and isinstance(trainer.val_check_interval, float) and every):
+        every, interval = trainer.val_check_batch, getattr(trainer, "val_check_interval", None)  # a time leaves none
+        if not (self.batch_progress.is_last_batch and isinstance(interval, float) and every):
             return False
         steps = self.batch_progress.current.ready
         return steps < trainer.num_training_batches and steps % every != 0 and self._should_check_val_epoch()
