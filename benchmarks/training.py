@@ -63,12 +63,14 @@ class Timed(pl.LightningModule):
 
 
 class Hooked(Timed):
+    """This hook might stop the run, which costs a second message."""
+
     def on_train_batch_end(self, *_: Any) -> None:
         pass
 
 
 class HookedAtStart(Hooked):
-    """This hook can end the epoch, which costs a second message."""
+    """This hook can end the epoch, which costs a third message."""
 
     def on_train_batch_start(self, *_: Any) -> None:
         pass
@@ -83,7 +85,21 @@ class Syncing(Hooked):
         return loss
 
 
-MODULES = {"plain": Timed, "an end hook": Hooked, "both hooks": HookedAtStart, "an end hook and `sync_dist`": Syncing}
+class PartlyFrozen(Timed):
+    """Its optimizer holds a frozen parameter, which some rank might unfreeze. That costs a second message."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.net[0].bias.requires_grad_(False)
+
+
+MODULES = {
+    "plain": Timed,
+    "a frozen parameter": PartlyFrozen,
+    "an end hook": Hooked,
+    "both hooks": HookedAtStart,
+    "an end hook and `sync_dist`": Syncing,
+}
 
 
 def fit(
