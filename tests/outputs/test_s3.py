@@ -24,10 +24,12 @@ def s3(tmp_path):
     os.environ.update(AWS_DEFAULT_REGION="us-east-1", BOTO_CONFIG=str(tmp_path / "none"))
 
     import boto3
+    from moto.s3.models import s3_backends
     from moto.server import create_backend_app
     from werkzeug import Request, Response
     from werkzeug.serving import make_server
 
+    s3_backends.reset()  # moto keeps its buckets in this process, from one test to the next
     moto, refused = create_backend_app("s3"), []
 
     def limited(environment, respond):
