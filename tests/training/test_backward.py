@@ -338,4 +338,5 @@ def test_a_buffer_that_learns_from_one_ranks_batch_is_named_once():
 
 def test_among_many_ranks_each_receives_only_rank_0s_summary_of_the_weights():
     few, many = (comparison_cost(ranks)[1] for ranks in (8, 1024))
-    assert (many - few) / (1024 - 8) < 64  # two headers from each further rank
+    assert few > 300 * 10 * 4  # rank 0's summary
+    assert (many - few) / (1024 - 8) < 64  # three headers from each further rank

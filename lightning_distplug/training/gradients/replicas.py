@@ -1,5 +1,6 @@
 """Check that all ranks hold one model. Each compares a few numbers of every tensor with rank 0's."""
 
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -63,6 +64,9 @@ def first_difference(channel: Channel, call: str, tensors: Mapping[str, Tensor])
     comparable = {name: each.data for name, each in tensors.items() if _is_comparable(each.data)}
     rows = [_summary(each) for each in comparable.values()]
     own = torch.stack([row.to(rows[0].device) for row in rows]).cpu().numpy() if rows else np.empty((0, 2 + _ELEMENTS))
+    # Replicas are mostly equal bit for bit, and then a checksum from each rank is all that has to travel.
+    if len(set(share(channel, call, zlib.crc32(own.tobytes())))) == 1:
+        return None
     names, first = share(channel, call, None if channel.me else (list(comparable), own))[0]
     row_of = {name: row for row, name in enumerate(comparable)}
     shared = [place for place, name in enumerate(names) if name in row_of]
