@@ -487,3 +487,12 @@ def test_data_that_has_changed_is_told(tmp_path):
             assert dist.get_rank() or any(text in str(each.message) for each in caught)
 
     run_ranks(2, check)
+
+
+def test_saving_draws_nothing_from_a_run_whose_own_streams_were_meant_to_be_cut(tmp_path):
+    def end(folder):
+        model = Noisy(lambda: StatefulDataLoader(Stream(own_rows()), 3))
+        return fit(model, {"exact_train": True}, {}, folder=folder)[0]
+
+    for saving, not_saving in run_ranks(2, lambda: [end(tmp_path), end(None)]):
+        assert_close(saving, not_saving, rtol=0, atol=0)

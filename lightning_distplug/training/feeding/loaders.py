@@ -12,7 +12,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from lightning_distplug.collectives.agreement import CollectiveError, share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.compat.loaders import stop_workers
-from lightning_distplug.compat.training_loops import has_exact_length
+from lightning_distplug.compat.training_loops import has_exact_length, training_loaders
 from lightning_distplug.data.cuts import Cut, Pieces
 from lightning_distplug.data.plan import even_runs
 from lightning_distplug.training.feeding.balance import refuse_balance
@@ -67,7 +67,10 @@ class Loaders:
     @property
     def shows_other_loaders(self) -> bool:
         """Whether `trainer.train_dataloader` is not what the loop iterates over."""
-        return self.is_cut or any(each.is_idle for each in self.plain)
+        # A stream that was meant to be cut, and turned out to differ between ranks, is still read through our copy.
+        shown = set(map(id, training_loaders(self._trainer)))
+        reads_a_copy = any(id(each.loader) not in shown for each in self.plain)
+        return reads_a_copy or self.is_cut or any(each.is_idle for each in self.plain)
 
     def note(self) -> list[Reading]:
         """Return, for each round of the fit, what this rank has read of the split streams."""
