@@ -30,13 +30,14 @@ from tests.cluster.restarting import (
     steps_in,
     supervised,
 )
+from tests.evaluation.scoring import warnings_given
 from tests.hardware import only
 from tests.marks import exhaustive
 from tests.outputs.test_s3 import s3  # noqa: F401
 from tests.ranks import QUIET, run_ranks
 from tests.sharded.support import HAS_FSDP
 from tests.slurm import REQUEUE, Slurm, mocked_scontrol
-from tests.training.support import ROWS, Model, make_trainer
+from tests.training.support import ROWS, Model, Stream, make_trainer, numbers
 
 
 @pytest.fixture
@@ -336,3 +337,27 @@ def test_the_best_model_outlives_a_restart_that_gets_a_new_logger_version():
 
     for first, second in run_ranks(2, lambda: [best_after(1), best_after(2)]):
         assert first == second
+
+
+@pytest.mark.parametrize("as_dataset", [Stream, list])
+def test_a_job_whose_ranks_have_their_own_data_goes_on_with_other_ranks_and_misses_no_sample(tmp_path, as_dataset):
+    class OwnData(Model):
+        def train_dataloader(self):
+            return DataLoader(as_dataset(ROWS[:24][self.global_rank :: self.trainer.world_size]), 2)
+
+        def training_step(self, batch):
+            seen.extend(numbers(batch))
+            return super().training_step(batch)
+
+    def job(**limits):
+        trainer = make_trainer(callbacks=[dp.Preemptible(tmp_path)], use_distributed_sampler=False, **limits)
+        with warnings_given() as warned:
+            trainer.fit(OwnData(), ckpt_path="last")
+        return seen, trainer.global_step, warned
+
+    seen = []
+    run_ranks(2, job, max_steps=5)
+    samples, steps, warned = zip(*run_ranks(3, job), strict=True)
+    assert sorted(each for own in samples for each in own) == sorted([*range(24)] * 2)
+    assert steps == (5 + 4 + 4,) * 3
+    assert any("repeats some samples" in each for each in warned[0])

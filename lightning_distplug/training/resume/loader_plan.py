@@ -12,6 +12,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_distplug.collectives.agreement import CollectiveError, share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.compat.loaders import drawn_order, index_sampler, is_indexed, pads
+from lightning_distplug.compat.namespaces import is_ours
 from lightning_distplug.compat.resuming import Counters
 from lightning_distplug.data.plan import as_stock
 from lightning_distplug.data.shard import unpadded
@@ -103,7 +104,9 @@ class LoaderPlan:
             is_dealt = len(passes) == 1 and None not in (*self._shapes[0], *self._stored_shapes[0])
             if is_dealt and (self._shapes != self._stored_shapes or self._saved["sample_offset"]):
                 return [self._dealt_anew(passes[0], positions[0])]
-            self._require_known_rest(positions, seeded_alike)
+            if not self._knows_the_rest(positions, seeded_alike):
+                self._repeat_epoch_or_refuse()
+                return []
         return [Continuation(at, counters.total_batches) for at in positions]
 
     def _position(self, index: int, own: LoaderPass, seeded_alike: bool) -> LoaderPosition:
@@ -125,8 +128,8 @@ class LoaderPlan:
         first = at.first if is_saver else None
         return at._replace(batches=batches, ended=at.ended and is_over, first=first, first_indices=None, state=None)
 
-    def _require_known_rest(self, positions: list[LoaderPosition], seeded_alike: bool) -> None:
-        """Raise unless the positions say which samples the epoch has left."""
+    def _knows_the_rest(self, positions: list[LoaderPosition], seeded_alike: bool) -> bool:
+        """Return whether the positions say which samples the epoch has left."""
         saved, loaders, shapes, stored_shapes = self._saved, self._loaders, self._shapes, self._stored_shapes
         stored_ranks = saved["rank_count"][1]
         is_one_stream = _is_one_stream(loaders.are_split, self._data.size)
@@ -139,11 +142,22 @@ class LoaderPlan:
             if not self._has_all_ranks:
                 self._require_enough_from_one_rank(seeded_alike)
         elif shapes != stored_shapes or stored_ranks != self._data.size or self._has_own_shares:
+            return False
+        return True
+
+    def _repeat_epoch_or_refuse(self) -> None:
+        """With `Preemptible`, the user has asked for a job that goes on, on whatever ranks it has."""
+        problem = (
+            f"The checkpoint has the loaders' positions of {self._saved['rank_count'][1]} ranks in mid-epoch, which do "
+            f"not say what is left for {self._data.size} with these loaders."
+        )
+        if not any(is_ours(each, "Preemptible") for each in self._trainer.callbacks):  # type: ignore[attr-defined]
             raise CollectiveError(
-                f"The checkpoint has the loaders' positions of {stored_ranks} ranks in mid-epoch, which do "
-                f"not say what is left for {self._data.size} with these loaders. Resume with that run's ranks and "
-                f"batch size, or from a checkpoint of an epoch's end. {LIGHTNINGS_WAY}."
+                f"{problem} Resume with that run's ranks and batch size, or from a checkpoint of an epoch's end. "
+                f"{LIGHTNINGS_WAY}."
             )
+        rank_zero_warn(f"{problem} So the job reads this epoch's data from its start, and repeats some samples.")
+        self.counters = self.counters._replace(batches=0)
 
     def _require_enough_from_one_rank(self, seeded_alike: bool) -> None:
         problem = f"The checkpoint was saved after an exception, and has only rank {self._saver}'s place in the data."
