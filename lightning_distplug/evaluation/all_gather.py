@@ -82,7 +82,8 @@ def _stacked(
         parts = rows.split([shape[0] if shape else 1 for shape in held.values()])
         rows, held = torch.cat([part for place, part in zip(held, parts, strict=True) if place in real]), real
     by_rank = {channel.ranks[place]: shape for place, shape in held.items()}
-    return stack_parts(rows, [by_rank.get(rank) for rank in membership(channel.group).ranks])
+    members = membership(channel.group).ranks
+    return stack_parts(rows, [by_rank.get(rank) for rank in members], members.index(channel.ranks[channel.me]))
 
 
 @untraced

@@ -48,6 +48,7 @@ class AssignedLoader:
         count: This rank's batches in the present run, or an estimate until they are planned.
         wanted: How many of one device's batches are to be seen, if that is known.
         is_even: Whether all ranks have as many batches, of the same sizes, as far as is known.
+        is_even_under_stock: Whether they are known to have equally many samples there.
         lengths: Of its samples, if the batches are made by them.
         changes: What the user sets on a loader that has a `shard`.
         other_end: Set until the ranks have decided whether to use it.
@@ -62,7 +63,7 @@ class AssignedLoader:
         self.lengths: np.ndarray | None = None
         self.changes: LoaderChanges | None = None
         self.batches_before = 0
-        self.is_even = self.has_batches = False
+        self.is_even = self.is_even_under_stock = self.has_batches = False
         self.seen_calls = SeenCalls()
 
     @property
@@ -104,8 +105,6 @@ class Assignment:
         loader = as_on_one_device(loader) if shard is None else shard.marked(shard.whole)
         if self._shard_streams and not is_indexed(loader) and self._data.peers:
             loader = StreamShard(loader, self._data.me, self._data.size)
-        if self._data.peers:
-            self._checks.keep_last_samples(loader)
         self._prepared.append(AssignedLoader(loader, shard))
         return loader
 
@@ -113,6 +112,8 @@ class Assignment:
         """Lightning has counted one device's batches. Return the loaders that the user is to see."""
         self.release()
         self.parts, self._prepared = self._prepared, []
+        if self._data.peers:
+            self._checks.require_every_sample([part.unwrapped_loader for part in self.parts])
         counts, limit, me = self._loop.batch_counts, self._loop.limit, self._channel.me
         own_sizes = [(count, _own_samples(part.loader)) for part, count in zip(self.parts, counts, strict=True)]
         own = own_sizes, self._data.me, [_replica(part.shard) for part in self.parts]
@@ -124,6 +125,7 @@ class Assignment:
             part.places = _declared([each[index] for each in replicas]) or places
             part.has_batches = any(each[index][0] for each in sizes)
             part.is_even = is_indexed(part.loader) and len({each[index] for each in sizes}) == 1
+            part.is_even_under_stock = part.is_even or isinstance(part.loader, StreamShard)
             part.count = part.wanted = int(counts[index]) if math.isfinite(counts[index]) else None
             part.lengths = usable_lengths(part.loader, part.shard, self._loop, self._layout, not self.splits_batches)
             if (shard := part.shard) is None or shard.is_own_share:

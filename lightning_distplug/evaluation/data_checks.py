@@ -3,13 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import lightning.pytorch as pl
 from lightning.fabric.utilities.data import sized_len
 
-from lightning_distplug.adapters.litdata import every_sample_kept
+from lightning_distplug.adapters.litdata import require_every_sample
 from lightning_distplug.collectives.agreement import preparing, require_same, share
 from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.compat.loaders import is_indexed
@@ -26,14 +25,17 @@ _OWN_SHARES = "Give all ranks the same loaders, or set `use_distributed_sampler=
 
 
 class DataChecks:
-    def __init__(self, channel: Channel, warn: WarnOnce, until_teardown: ExitStack) -> None:
-        self._channel, self._warn, self._until_teardown = channel, warn, until_teardown
+    def __init__(self, channel: Channel, warn: WarnOnce) -> None:
+        self._channel, self._warn = channel, warn
         self._have_one_dataset: list[bool] = []
         self._look_whole: list[int] = []  # the loaders of which every rank seems to draw all
         self._differing: dict[int, Any] = {}  # the datasets that we shard although they differ, by the loader's index
 
-    def keep_last_samples(self, loader: Any) -> None:
-        self._until_teardown.enter_context(every_sample_kept(loader))
+    def require_every_sample(self, loaders: Sequence[Any]) -> None:
+        """Another collective must follow, in which the other ranks hear of an error."""
+        with preparing(self._channel, _CALL):
+            for loader in loaders:
+                require_every_sample(loader)
 
     def compare_datasets(self, loaders: Sequence[Any], shards: Sequence[Shard | None], own: Any) -> list[Any]:
         """Check that the ranks hold the same data wherever we shard it, and return each rank's `own`."""

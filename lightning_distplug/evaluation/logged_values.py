@@ -43,8 +43,8 @@ class EvaluationValues:
         points.listeners[_STEP_VALUES] = self._merge_step_values
         loop.results.before_read = self._before_read
 
-    def before_step(self, loader: int, samples: int) -> None:
-        self._epoch.tally.add_step(loader, samples)
+    def before_step(self, loader: int, samples: int, is_own_share: bool) -> None:
+        self._epoch.tally.add_step(loader, samples, is_own_share)
         self._loop.results.start_step()
 
     def _unmerged_keys(self) -> list[str]:

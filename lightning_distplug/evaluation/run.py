@@ -24,6 +24,7 @@ from lightning_distplug.evaluation.buffers import rank_zero_buffers, sync_as_ddp
 from lightning_distplug.evaluation.data_checks import DataChecks
 from lightning_distplug.evaluation.last_batches import SeenCalls
 from lightning_distplug.evaluation.logged_values import EvaluationValues
+from lightning_distplug.evaluation.merged_rows import make_all_plain
 from lightning_distplug.evaluation.own_state import warning_of_changes
 from lightning_distplug.evaluation.passes import EvaluationPass
 from lightning_distplug.evaluation.predictions import Predictions
@@ -65,7 +66,7 @@ class ExactEvaluation:
         self._peers = Peers(groups.peers, loop.trainer.strategy.root_device)
         self._layers: Layers | None = None
         self._warn = WarnOnce()
-        self.checks = DataChecks(channel, self._warn, self._until_teardown)
+        self.checks = DataChecks(channel, self._warn)
         numbers_batches = options.exact_predict and isinstance(loop, ObservedPredictionLoop)
         if numbers_batches and options.eval_batches == "global":
             raise ValueError("exact_predict=True needs one device's batches. Leave out eval_batches='global'.")
@@ -162,6 +163,7 @@ class ExactEvaluation:
                 self._warn_of_gathered_objects()
             finally:
                 points.position, self._batch = SyncPosition(Stage.AFTER_STEPS), None
+                make_all_plain()
 
     def _warn_of_gathered_objects(self) -> None:
         lack_padding = any(part.shard is not None and not part.is_even for part in self._assignment.parts)
@@ -209,7 +211,7 @@ class ExactEvaluation:
             self.same_samples.start_loader(loader)
             planned = () if part.shard is None or not part.shard.yields_lists else part.shard.planned()
             samples = len(planned[step]) if step < len(planned) else samples_in(batch, part.loader)
-            self._values.before_step(loader, samples)
+            self._values.before_step(loader, samples, is_own_share=not part.is_even_under_stock)
         if self._predictions is not None:
             self._predictions.add_step(loader, step)
 

@@ -1,11 +1,10 @@
 """The result of `self.all_gather` when the ranks' parts do not stack to stock DDP's `(ranks, rows, ...)`.
 
 Code that was written for stock DDP reads that shape in many ways. Each of them must get the right rows or an error,
-so the result is a tensor subclass that looks at what is done with it. The first operation that merges the ranks and
-the rows returns a plain tensor.
+so the result is a tensor subclass that looks at what is done with it. Flattening the ranks and the rows together gives
+`MergedRows`, and a reduction over both gives a plain tensor.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,27 +13,25 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
+from lightning_distplug.collectives.payload.subclasses import WatchedTensor, plain
 from lightning_distplug.collectives.tracing import untraced
+from lightning_distplug.evaluation.merged_rows import Layout, MergedRows
+from lightning_distplug.evaluation.operations import CONVERSIONS, JOINS, RESHAPES, keeps_rows_in_place, name_of
 
-_CONVERSIONS = {
-    *("to", "cpu", "cuda", "type", "type_as", "detach", "clone", "contiguous", "data"),
-    *("float", "double", "half", "bfloat16", "long", "int", "bool"),
-}
 _TRANSPOSITIONS = {"transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis", "t", "T", "mT"}
-_RESHAPES = {"flatten", "ravel", "reshape", "view", "reshape_as", "view_as"}
 _ORDER_FREE = {"unique", "masked_select"}
-_JOINS = {"cat", "concat", "concatenate"}
 _ESCAPES = {"numpy", "tolist", "__array__", "__iter__"}  # their results could be read by rank without our seeing it
 
 
-def stack_parts(rows: Tensor, shapes: Sequence[tuple[int, ...] | None]) -> Tensor:
+def stack_parts(rows: Tensor, shapes: Sequence[tuple[int, ...] | None], rank: int) -> Tensor:
     """Give `rows`, which are the ranks' parts one after the other, the shape that `self.all_gather` returns.
 
     Args:
         rows: The joined parts.
         shapes: The shape of each rank's part, or `None` for a rank that had none.
+        rank: This rank's place in `shapes`.
 
-    >>> gathered = stack_parts(torch.tensor([0, 2, 4, 1, 3]), [(3,), (2,)])
+    >>> gathered = stack_parts(torch.tensor([0, 2, 4, 1, 3]), [(3,), (2,)], rank=0)
     >>> gathered.flatten().tolist(), gathered.transpose(0, 1).flatten().tolist()
     ([0, 2, 4, 1, 3], [0, 1, 2, 3, 4])
     """
@@ -44,52 +41,45 @@ def stack_parts(rows: Tensor, shapes: Sequence[tuple[int, ...] | None]) -> Tenso
     if (are_equal and len(present) == len(shapes)) or not stacked.numel():
         return stacked
     counts = [0 if shape is None else shape[0] if shape else 1 for shape in shapes]
-    return UnevenRows.of(stacked, counts, is_joined=not are_equal)
+    return UnevenRows.of(stacked, Layout(counts, rank), is_joined=not are_equal)
 
 
-class UnevenRows(Tensor):
+class UnevenRows(WatchedTensor):
     """
     Attributes:
-        counts: How many rows each rank of the group gave.
         is_joined: If true, the counts differ and the shape is `(1, total, ...)`. If false, some ranks gave nothing,
             and the others' equal parts are stacked.
     """
 
-    counts: list[int]
+    layout_of_ranks: Layout
     is_joined: bool
 
     @classmethod
-    def of(cls, plain: Tensor, counts: list[int], is_joined: bool) -> "UnevenRows":
-        marked = plain.as_subclass(cls)
-        marked.counts, marked.is_joined = counts, is_joined
+    def of(cls, rows: Tensor, layout: Layout, is_joined: bool) -> "UnevenRows":
+        marked = rows.as_subclass(cls)
+        marked.layout_of_ranks, marked.is_joined = layout, is_joined
         return marked
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _plain(self).__reduce_ex__(protocol)  # a user's file must load without this class
+    @property
+    def counts(self) -> list[int]:
+        return self.layout_of_ranks.counts
 
     def __deepcopy__(self, memo: Any) -> "UnevenRows":
-        return self.of(_plain(self).detach().clone(), self.counts, self.is_joined)
+        return self.of(plain(self).detach().clone(), self.layout_of_ranks, self.is_joined)
 
     def __iter__(self) -> Iterator[Tensor]:
         if self.is_joined:
             raise _refusal("iterating", self)
-        return iter(_plain(self))
+        return iter(plain(self))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _apply(func, tuple(args), kwargs or {})
 
 
-def _plain(tensor: Tensor) -> Tensor:
-    return tensor.as_subclass(Tensor)
-
-
 @untraced
 def _apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    name = func.__name__
-    if name == "__get__":  # a property
-        name = getattr(func.__self__, "__name__", name)  # type: ignore[attr-defined]
-    uneven: list[UnevenRows] = []
+    name, uneven = name_of(func), list[UnevenRows]()
 
     def call(convert: Callable[[UnevenRows], Tensor]) -> Any:
         plain_args, plain_kwargs = apply_to_collection((args, kwargs), UnevenRows, convert)
@@ -97,10 +87,10 @@ def _apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
 
     apply_to_collection((args, kwargs), UnevenRows, uneven.append)
     first = next((each for each in uneven if each.is_joined), uneven[0])
-    if name in _JOINS and _named_dims(args, kwargs, _plain(first).ndim) == {1}:
+    if name in JOINS and _named_dims(args, kwargs, plain(first).ndim) == {1}:
         return _joined_by_rank(args[0] if args else kwargs["tensors"], first)
     try:
-        result = call(_plain)
+        result = call(plain)
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, IndexError) as error:
@@ -110,7 +100,7 @@ def _apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
     if name in _ESCAPES:
         raise _refusal(f"`{name}`", first)
     if name in _TRANSPOSITIONS and result.shape[:2] == (sum(first.counts), 1):
-        return call(_in_samplers_order)
+        return MergedRows.of(call(_in_samplers_order), first.layout_of_ranks)
     return apply_to_collection(result, Tensor, lambda each: _from_joined(name, args, kwargs, each, first))
 
 
@@ -119,27 +109,30 @@ def _from_stacked(name: str, args: tuple[Any, ...], result: Any, source: UnevenR
     places_are_ranks = source.counts == sorted(source.counts, reverse=True)
     if not places_are_ranks and name == "__getitem__" and _indexes_first_dim(args[1]):
         raise _refusal("indexing by rank", source)
-    return UnevenRows.of(result, source.counts, is_joined=False) if name in _CONVERSIONS else result
+    if name in CONVERSIONS:
+        return UnevenRows.of(result, source.layout_of_ranks, is_joined=False)
+    has_each_row = name in _TRANSPOSITIONS or (name in RESHAPES and result.shape[:1] == (sum(source.counts),))
+    return MergedRows.of(result, source.layout_of_ranks) if has_each_row else result
 
 
 def _from_joined(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Tensor, source: UnevenRows) -> Any:
     """Return one tensor that an operation has made of `(1, total, ...)`, unless stock's shape would give other rows."""
-    total, ndim = sum(source.counts), _plain(source).ndim
-    dims = set() if name in _CONVERSIONS or _is_elementwise(name) else _named_dims(args, kwargs, ndim) & {0, 1}
+    total, ndim = sum(source.counts), plain(source).ndim
+    dims = set() if keeps_rows_in_place(name) else _named_dims(args, kwargs, ndim) & {0, 1}
     if name == "__getitem__":
         if isinstance(args[1], UnevenRows) and args[1].dtype == torch.bool:
             return result
         dims = {0} if _indexes_first_dim(args[1]) else set()
-    if result.shape[:2] == (1, total) and (not dims or name in _RESHAPES):
-        return UnevenRows.of(result, source.counts, is_joined=True)
-    if name in _RESHAPES:
+    if result.shape[:2] == (1, total) and (not dims or name in RESHAPES):
+        return UnevenRows.of(result, source.layout_of_ranks, is_joined=True)
+    if name in RESHAPES:
         is_safe = result.ndim > 0 and len(result) % total == 0
     else:
         reduces_all_rows = result.ndim <= ndim - 2 if dims == {0, 1} else not dims and result.ndim == 0
         is_safe = name in _ORDER_FREE or (reduces_all_rows and name != "__getitem__")
     if not is_safe:
         raise _refusal("indexing" if name == "__getitem__" else f"`{name}`", source)
-    return result
+    return MergedRows.of(result, source.layout_of_ranks) if name in RESHAPES and len(result) == total else result
 
 
 def _indexes_first_dim(index: Any) -> bool:
@@ -154,26 +147,17 @@ def _named_dims(args: tuple[Any, ...], kwargs: dict[str, Any], ndim: int) -> set
     return {number % ndim for number in numbers if type(number) is int and -ndim <= number < ndim}
 
 
-@functools.cache
-def _is_elementwise(name: str) -> bool:
-    if name.startswith("__"):  # Python's operators
-        return True
-    operator = getattr(torch.ops.aten, name, None)
-    overloads = [] if operator is None else [getattr(operator, each) for each in operator.overloads()]
-    return any(torch.Tag.pointwise in overload.tags for overload in overloads)
-
-
 def _parts(gathered: Tensor) -> Sequence[Tensor]:
     """Return each rank's rows."""
     if not isinstance(gathered, UnevenRows):
         return gathered.unbind()
-    return _plain(gathered).flatten(0, 1).split(gathered.counts)
+    return plain(gathered).flatten(0, 1).split(gathered.counts)
 
 
 def _in_samplers_order(gathered: UnevenRows) -> Tensor:
     """Take a row from each rank in turn, which is what transposing does to stock's shape."""
     turns = torch.cat([torch.arange(count, device="cpu") for count in gathered.counts])
-    return _plain(gathered)[:, turns.argsort(stable=True)]
+    return plain(gathered)[:, turns.argsort(stable=True)]
 
 
 def _joined_by_rank(gathered: Sequence[Tensor], uneven: UnevenRows) -> Tensor:
@@ -182,15 +166,12 @@ def _joined_by_rank(gathered: Sequence[Tensor], uneven: UnevenRows) -> Tensor:
     if {len(parts) for parts in by_step} != {len(uneven.counts)}:
         raise _refusal("`cat`", uneven)
     by_rank = [torch.cat(parts) for parts in zip(*by_step, strict=True)]
-    return stack_parts(torch.cat(by_rank), [tuple(rows.shape) for rows in by_rank])
+    return stack_parts(torch.cat(by_rank), [tuple(rows.shape) for rows in by_rank], uneven.layout_of_ranks.rank)
 
 
 def _refusal(operation: str, gathered: UnevenRows) -> ValueError:
-    counts = ", ".join(map(str, gathered.counts[:16])) + ", ..." * (len(gathered.counts) > 16)
     rows = "result.flatten(0, 1)" if gathered.ndim > 1 else "result.flatten()"
-    return ValueError(
-        f"self.all_gather: the ranks gave {counts} rows, because exact evaluation does not pad the data. So the result "
-        f"has the shape {tuple(gathered.shape)} and not an entry for each rank, and {operation} would not do what it "
-        f"does under stock DDP. `{rows}` gives all rows, and `torch.cat` joins those of several steps. The callback "
-        "`GatherOutputs` gives them in the dataset's order. `DistPlugStrategy(exact_eval=False)` pads like stock DDP."
+    return gathered.layout_of_ranks.refusal(
+        f"So the result has the shape {tuple(gathered.shape)} and not an entry for each rank, and {operation} would "
+        f"not do what it does under stock DDP. `{rows}` gives all rows, and `torch.cat` joins those of several steps."
     )

@@ -27,12 +27,15 @@ class Tally:
 
     def __init__(self) -> None:
         self.samples: Counter[int] = Counter()  # by loader
+        self.own_shares: set[int] = set()  # the loaders of which stock DDP would not give all ranks equally much
         self.steps = 0
         self.exchanged_data = False
         self.gathered_unevenly = False  # whether some rank had no batch for a step that gathered
 
-    def add_step(self, loader: int, samples: int) -> None:
+    def add_step(self, loader: int, samples: int, is_own_share: bool) -> None:
         self.samples[loader] += samples
+        if is_own_share:
+            self.own_shares.add(loader)
         self.steps += 1
 
 
@@ -206,13 +209,36 @@ class EpochValues:
             )
         if any(part.weight is not None for part in parts.values()):
             return _reduced(list((parts if busiest.reduction in ("sum", "mean") else with_data).values()))
-        if differ and any(each.samples != tallies[min(tallies)].samples for each in tallies.values()):
-            self._warn(
-                f"{call} weights each rank by its samples, which differ in number. That is one device's value for a "
-                "mean over all of them; pass this rank's count as `batch_size` to say so. For a mean of batch means, "
-                "log in the step. For any other score, use torchmetrics or `GatherLists`."
+        return self._without_weights(call, with_data, tallies, differ)
+
+    def _without_weights(
+        self, call: str, parts: Mapping[int, Entry], tallies: Mapping[int, Tally], differ: bool
+    ) -> Tensor:
+        """Merge a synced value for which no rank has passed a `batch_size`.
+
+        Stock DDP takes the plain mean. Where it gives all ranks equally many samples, each sample thus has the same
+        weight, and we keep that when we take out the padding. What unequal shares of the user's own should weigh, only
+        the user knows.
+        """
+        counts = [tallies[rank].samples for rank in parts]
+        uneven = {
+            loader for each in counts for loader in each if each[loader] != min(other[loader] for other in counts)
+        }
+        is_users_choice = any(uneven & tally.own_shares for tally in tallies.values())
+        if differ and uneven:
+            what = (
+                "counts all ranks alike, as under stock DDP, but their numbers of samples differ. For a mean over all "
+                "samples, pass this rank's count as `batch_size`. To count the ranks alike, pass `batch_size=1`."
+                if is_users_choice
+                else "weights each rank by its samples, which differ in number. That is one device's value for a mean "
+                "over all of them; pass this rank's count as `batch_size` to say so."
             )
-        return _reduced([part._replace(weight=tallies[rank].samples.total() or 1) for rank, part in with_data.items()])
+            self._warn(
+                f"{call} {what} For a mean of batch means, log in the step. For any other score, use torchmetrics or "
+                "`GatherLists`."
+            )
+        weights = [1 if is_users_choice else each.total() or 1 for each in counts]
+        return _reduced([part._replace(weight=weight) for part, weight in zip(parts.values(), weights, strict=True)])
 
 
 def _is_unsynced_sum(entry: Entry) -> bool:

@@ -222,7 +222,7 @@ class Loop:
         self.decisions.logged_weight = step.samples if self._options.exact else None
         self._results.start_step(step.is_stand_in)
         if step.samples:
-            self.values.tally.add_step(0, step.samples)
+            self.values.tally.add_step(0, step.samples, is_own_share=not self.loaders.are_shared_out)
         elif step.shares.real_ranks:
             self._stand_in()
         if self.runner.sizes_differ:

@@ -12,7 +12,17 @@ from torch.utils.data import DataLoader
 
 import lightning_distplug as dp
 from lightning_distplug.collectives.channel import Channel
-from tests.evaluation.scoring import Scorer, Stream, compare, evaluate, loader, make_trainer, numbers
+from tests.evaluation.scoring import (
+    Samples,
+    Scorer,
+    Stream,
+    compare,
+    evaluate,
+    loader,
+    make_trainer,
+    numbers,
+    warnings_given,
+)
 from tests.ranks import run_ranks
 
 
@@ -129,6 +139,32 @@ def test_values_from_a_ranks_own_list(count):
                 assert self.trainer.callback_metrics["own count"] == count
 
     compare(3, lambda: loader(count), module=OwnList)
+
+
+def test_a_mean_over_shares_of_the_users_own_is_stocks_until_the_user_weighs_them():
+    class PerSite(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.ids = []
+
+        def validation_step(self, batch):
+            self.ids += batch["id"].tolist()
+
+        def on_validation_epoch_end(self):
+            for name, weight in {"unsaid": None, "by site": 1, "by sample": len(self.ids)}.items():
+                self.log(name, sum(self.ids) / len(self.ids), sync_dist=True, batch_size=weight)
+
+    def scores(strategy, is_stream):
+        data = Stream(6, 8) if is_stream else [Samples(6), Samples(8, first=6)][dist.get_rank()]
+        with warnings_given() as warned:
+            trainer = make_trainer(strategy, use_distributed_sampler=False)
+            (values,) = trainer.validate(PerSite(), DataLoader(data, 4), verbose=False)
+        return values, [each for each in warned if "counts all ranks alike" in each]
+
+    cases = run_ranks(2, lambda: [(scores("ddp", each), scores("distplug", each)) for each in (False, True)])[0]
+    for (stock, _), (ours, warned) in cases:
+        assert ours == stock == {"unsaid": 6, "by site": 6, "by sample": 6.5}
+        assert ["'unsaid'" in each for each in warned] == [True]
 
 
 def test_unsynced_epoch_end_values_that_differ_are_reported():

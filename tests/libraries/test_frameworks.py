@@ -68,12 +68,12 @@ def test_pytorch_forecasting_predicts_one_devices_rows_and_files(tmp_path):
     assert run_ranks(3, predict, deadline=300) == [oracle] * 3
 
 
-def test_litdata_keeps_every_sample(tmp_path):
+def test_litdata_keeps_every_sample_or_asks(tmp_path):
     def write():
         from litdata.streaming import Cache
 
         cache = Cache(str(tmp_path), chunk_size=3)
-        for index in range(23):
+        for index in range(24):
             cache[index] = {"id": index}
         cache.done()
         cache.merge()
@@ -83,10 +83,13 @@ def test_litdata_keeps_every_sample(tmp_path):
 
         from tests.libraries.reading import read
 
-        return [
-            read(StreamingDataLoader(StreamingDataset(str(tmp_path), drop_last=each), batch_size=4))
-            for each in (None, False)
-        ]
+        def loader(batch_size=5, **options):
+            return StreamingDataLoader(StreamingDataset(str(tmp_path), **options), batch_size=batch_size)
+
+        for options in ({}, {"drop_last": True}):
+            with pytest.raises(Exception, match=r"would lose samples.*drop_last=False.*exact_eval=False"):
+                read(loader(**options))
+        return read(loader(drop_last=False)), read(loader(batch_size=4))
 
     run_ranks(1, write, backend=None, deadline=300)
-    assert run_ranks(3, run, deadline=300)[0] == [(list(range(23)), [])] * 2
+    assert run_ranks(3, run, deadline=300)[0] == ((list(range(24)), []),) * 2

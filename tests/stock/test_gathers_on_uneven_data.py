@@ -9,9 +9,12 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
+import torchmetrics
 from torch.utils.data import DataLoader
 
 import lightning_distplug as dp
+from lightning_distplug.evaluation.merged_rows import MergedRows
 from lightning_distplug.evaluation.uneven_rows import stack_parts
 from tests.evaluation.scoring import make_trainer, warnings_given
 from tests.ranks import run_ranks
@@ -127,6 +130,79 @@ def test_reading_an_uneven_result_by_rank_raises_on_every_rank():
     run_ranks(2, check)
 
 
+@pytest.mark.parametrize(("ranks", "count"), [(2, 11), (3, 13)])
+def test_cutting_off_a_computed_padding_gives_the_dataset_or_an_error(ranks, count):
+    padding = -count % ranks
+
+    def check():
+        for in_step, joined in [
+            (own_rows, gathered_then_interleaved),
+            (by_rank, joined_then_interleaved),
+            (by_rank, interleaved_by_step),
+        ]:
+
+            def cut(module, kept, joined=joined):
+                rows = joined(module, kept).cpu()
+                try:
+                    return rows[:-padding].tolist(), rows[: len(rows) - padding].tolist()
+                except ValueError as error:
+                    return str(error)
+
+            whole = (list(range(count)),) * 2
+            assert result_of(in_step, cut, count, "ddp") == whole
+            ours = result_of(in_step, cut, count)
+            # A rank that has stood in holds repeats where stock DDP has its padding.
+            assert "no padding to cut off" in ours or (in_step is by_rank and dist.get_rank() and ours == whole)
+
+    run_ranks(ranks, check)
+
+
+def test_finding_own_rows_by_rank_raises_on_every_rank_and_the_advice_works():
+    def features(kept):
+        return F.normalize(torch.eye(12)[torch.cat(kept)] + 0.1)
+
+    def by_slice(module, kept):
+        own = features(kept)
+        rows = module.all_gather(own).flatten(0, 1)
+        return torch.equal(rows[module.global_rank * len(own) : (module.global_rank + 1) * len(own)], own)
+
+    def by_labels(module, kept):
+        own = features(kept)
+        logits = own @ F.normalize(module.all_gather(own).view(-1, 12)).T
+        labels = torch.arange(len(own)) + module.global_rank * len(own)
+        return bool((logits.gather(1, labels[:, None]) > 0.999).all())
+
+    def as_advised(module, kept):
+        own = features(kept)
+        rows, offset = dp.gather(own, with_offset=True)
+        return torch.equal((own @ rows.T).argmax(1), torch.arange(len(own)) + offset)
+
+    def check():
+        for finds_own_rows in (by_slice, by_labels):
+            assert result_of(own_rows, finds_own_rows, 11, "ddp")
+            assert result_of(own_rows, finds_own_rows, 12)
+            with pytest.raises(ValueError, match=r"gave 6, 5 rows.*with_offset=True"):
+                result_of(own_rows, finds_own_rows, 11)
+        assert result_of(own_rows, as_advised, 11)
+
+    run_ranks(2, check)
+
+
+def test_flattened_rows_can_be_sent_on_and_are_plain_after_the_evaluation():
+    def use(module, kept):
+        rows, metric = module.all_gather(torch.cat(kept) * 1.0).flatten(), torchmetrics.CatMetric()
+        metric.update(rows)
+        dist.all_reduce(twice := rows.clone())
+        sent = [dp.gather(rows), metric.compute(), twice, module.trainer.strategy.reduce(rows, reduce_op="sum")]
+        return rows, [each.sum().item() for each in sent]
+
+    def check():
+        rows, sums = result_of(own_rows, use, 11)
+        return type(rows), vars(rows), len(rows[:-1]), sums
+
+    assert run_ranks(2, check) == [(torch.Tensor, {}, 10, [110] * 4)] * 2
+
+
 def test_gathered_objects_get_a_warning_if_the_data_does_not_divide():
     def zipped(module, kept):
         dist.all_gather_object(lists := [None, None], torch.cat(kept).tolist())
@@ -144,8 +220,8 @@ PARTS = [torch.arange(rank, 8, 3)[:, None] * 1.0 + torch.tensor([0, 0.5]) for ra
 ROWS, IN_ORDER = torch.cat(PARTS), torch.arange(8)[:, None] + torch.tensor([0, 0.5])
 
 
-def uneven():
-    return stack_parts(ROWS, [tuple(part.shape) for part in PARTS])
+def uneven(rank=2):
+    return stack_parts(ROWS, [tuple(part.shape) for part in PARTS], rank)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +243,7 @@ def uneven():
 )
 def test_what_an_uneven_result_allows(read, expected):
     result = read(uneven())
-    assert type(result) is torch.Tensor
+    assert type(result) in (torch.Tensor, MergedRows)
     torch.testing.assert_close(result, expected)
 
 
@@ -190,13 +266,59 @@ def test_what_an_uneven_result_refuses(read):
         read(uneven())
 
 
+@pytest.mark.parametrize(
+    ("read", "advice"),
+    [
+        (lambda rows: rows[:-1], r"len\(dataset\)"),
+        (lambda rows: (2 * rows).half()[:7, 0], r"len\(dataset\)"),
+        (lambda rows: torch.cat([ROWS, rows])[:-1], r"len\(dataset\)"),
+        (lambda rows: rows[4:6], "with_offset"),
+        (lambda rows: rows[torch.arange(2) + 4], "with_offset"),
+        (lambda rows: torch.cdist(PARTS[2], rows), "with_offset"),
+        (lambda rows: torch.einsum("nc,mc->nm", [PARTS[2], rows]), "with_offset"),
+        (lambda rows: rows.mm(PARTS[2].t()), "with_offset"),
+    ],
+)
+def test_what_flattened_rows_refuse(read, advice):
+    with pytest.raises(ValueError, match=f"gave 3, 3, 2 rows.*{advice}"):
+        read(uneven().flatten(0, 1))
+
+
+def test_flattened_rows_are_chunked_by_rank_only_if_that_gives_the_ranks_rows():
+    assert [len(part) for part in uneven().flatten(0, 1).chunk(3)] == [3, 3, 2]
+    with pytest.raises(ValueError, match="with_offset"):
+        stack_parts(torch.arange(10), [(4,), (3,), (3,)], 0).flatten().chunk(3)
+
+
+def with_gradient(rows):
+    rows = rows.detach()
+    rows.requires_grad = True
+    rows.square().sum().backward()
+    return rows.grad
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        *(lambda rows: rows[:8], lambda rows: rows[:3], lambda rows: rows[:, :-1], lambda rows: rows[:8][:-1]),
+        *(lambda rows: rows @ rows.T, lambda rows: rows @ torch.ones(2, 5), lambda rows: rows.sort(0).values[:-1]),
+        *(lambda rows: rows.clone().add_(1), lambda rows: rows.numpy(), lambda rows: f"{rows.mean():.2f}" == "3.75"),
+        *(list, copy.deepcopy, with_gradient, dp.gather, lambda rows: pickle.loads(pickle.dumps(rows))[:-1]),
+        lambda rows: torchmetrics.functional.auroc(rows[:, 0], (rows[:, 1] % 2 > 1).long(), "binary"),
+        lambda rows: torchmetrics.SpearmanCorrCoef(num_outputs=2)(rows, rows.sin()),
+    ],
+)
+def test_flattened_rows_otherwise_act_as_a_plain_tensor(read):
+    torch.testing.assert_close(read(uneven().flatten(0, 1)), read(ROWS))
+
+
 def test_a_result_that_lacks_a_rank_is_read_by_rank_only_if_places_are_ranks():
     rows = torch.tensor([7, 8])
-    assert stack_parts(rows, [(1,), (1,), None])[1].tolist() == [8]
+    assert stack_parts(rows, [(1,), (1,), None], 0)[1].tolist() == [8]
     with pytest.raises(ValueError, match="GatherOutputs"):
-        stack_parts(rows, [None, (1,), (1,)])[1]
+        stack_parts(rows, [None, (1,), (1,)], 1)[1]
     with pytest.raises(ValueError, match="GatherOutputs"):
-        torch.stack([torch.zeros(3, 1), stack_parts(rows, [(1,), (1,), None])])
+        torch.stack([torch.zeros(3, 1), stack_parts(rows, [(1,), (1,), None], 0)])
 
 
 def test_a_list_with_a_dict_of_positions_stays_whole():
@@ -247,7 +369,7 @@ def test_a_stand_in_that_looks_for_its_rows_in_our_gather_is_told_how():
 
 
 def test_the_advice_for_gathered_scalars_can_be_followed():
-    steps = [torch.tensor([1.0, 2.0]), stack_parts(torch.tensor([3.0]), [(), None])]
+    steps = [torch.tensor([1.0, 2.0]), stack_parts(torch.tensor([3.0]), [(), None], 0)]
     with pytest.raises(ValueError, match=r"`result.flatten\(\)` gives all rows, and `torch.cat` joins"):
         torch.stack(steps)
     assert torch.cat([result.flatten() for result in steps]).tolist() == [1, 2, 3]

@@ -5,8 +5,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+
+class WatchedTensor(Tensor):
+    """A subclass of ours that only looks at what is done with it. It is sent and stored as a plain tensor."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return plain(self).__reduce_ex__(protocol)  # a user's file must load without this class
+
+
 # A parameter is plain once it is joined or indexed, and so is a memory map. A masked array is pickled whole.
-_PLAIN = (nn.Parameter, np.memmap, np.ma.MaskedArray)
+_PLAIN = (WatchedTensor, nn.Parameter, np.memmap, np.ma.MaskedArray)
 
 
 class Metadata(NamedTuple):

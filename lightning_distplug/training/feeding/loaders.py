@@ -60,6 +60,11 @@ class Loaders:
         return [isinstance(each, SplitPass) for each in self.passes]
 
     @property
+    def are_shared_out(self) -> bool:
+        """Whether we decide which samples a rank gets."""
+        return self.is_cut or all(self.are_split)
+
+    @property
     def ended_with_a_repeat(self) -> bool:
         """Whether this rank's last batch is another rank's, and must not count. In combined loaders it does count."""
         return len(self.passes) == 1 and getattr(self.passes[0], "has_repeated", False)
