@@ -21,9 +21,9 @@ pinned = pin_memory
 stop_workers = _shutdown_workers_and_reset_iterator
 
 _RESUMED = Patch(
-    "a training loader's sampler; the `generator` of a loader with workers",
-    "the start of a pass; a resumed fit",
-    "Batches are skipped without loading, and no seed is drawn that the unbroken run would not draw.",
+    "a training loader's sampler; with workers, its `collate_fn`, `worker_init_fn` and `generator`",
+    "the start of a pass",
+    "Batches are skipped without loading, and the workers go on with their random draws.",
 )
 
 
@@ -53,6 +53,18 @@ def drawing_from(loader: DataLoader, sampler: Any) -> AbstractContextManager[Non
 
 def with_own_generator(loader: DataLoader) -> AbstractContextManager[None]:
     return _RESUMED.entries(vars(loader), generator=torch.Generator())
+
+
+def with_worker_functions(loader: DataLoader, **functions: Any) -> AbstractContextManager[None]:
+    return _RESUMED.entries(vars(loader), **functions)
+
+
+def with_inner_datasets(dataset: Any) -> Iterator[Any]:
+    """Yield `dataset`, and those inside it, as in a `Subset`."""
+    for _ in range(4):
+        if dataset is not None:
+            yield dataset
+            dataset = getattr(dataset, "__dict__", {}).get("dataset")
 
 
 def _records_indices(loader: DataLoader) -> bool:

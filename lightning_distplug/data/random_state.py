@@ -3,7 +3,7 @@
 import pickle
 import random
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from lightning_distplug.collectives.permutation import derive_seed
 
 States = dict[str, Any]  # by the generator's name
 
-GENERATORS = torch.Generator, random.Random, np.random.RandomState, np.random.Generator
+_GENERATORS = torch.Generator, random.Random, np.random.RandomState, np.random.Generator
 
 
 class RandomState:
@@ -83,6 +83,12 @@ class PrivateState:
             self._random.set(self.states)
             yield
             self.states = self._random.get()
+
+
+def generators_of(holders: Iterable[Any]) -> list[Any]:
+    """Return the generators that are attributes of `holders`, each once."""
+    held = (value for holder in holders for value in getattr(holder, "__dict__", {}).values())
+    return list({id(value): value for value in held if type(value) in _GENERATORS}.values())
 
 
 def without_arrays(states: Any) -> Any:

@@ -14,13 +14,14 @@ from lightning_utilities.core.imports import RequirementCache
 import lightning_distplug as dp
 from lightning_distplug.cli import main
 from tests.ranks import run_ranks
-from tests.released import program_0_2, program_0_3, program_0_4
+from tests.released import program_0_2, program_0_3, program_0_4, program_0_5
 from tests.released.program import PLANS, fit
 
 RELEASE = Path(__file__).parent / "0.1.1"
 RELEASE_0_2 = RELEASE.with_name("0.2.1")
 RELEASE_0_3 = RELEASE.with_name("0.3.0")
 RELEASE_0_4 = RELEASE.with_name("0.4.0")
+RELEASE_0_5 = RELEASE.with_name("0.5.0")
 
 
 @pytest.mark.parametrize("plan", PLANS)
@@ -51,6 +52,11 @@ def test_a_checkpoint_with_scores_gradients_and_stops_resumes_as_its_release_wen
     expected = dict.fromkeys(program_0_4.KINDS, torch.load(RELEASE_0_4 / "unbroken_run.pt"))
     for found in run_ranks(2, resume_each):
         torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+
+
+def test_a_checkpoint_with_the_states_of_loader_workers_resumes_as_its_release_went_on():
+    for weights in run_ranks(2, program_0_5.fit, resume=RELEASE_0_5 / "workers.ckpt"):
+        torch.testing.assert_close(weights, torch.load(RELEASE_0_5 / "unbroken_weights.pt"), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

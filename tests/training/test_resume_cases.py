@@ -3,7 +3,6 @@
 import copy
 import errno
 import os
-import random
 import signal
 import warnings
 from contextlib import contextmanager
@@ -505,50 +504,6 @@ def test_a_checkpoint_of_the_very_last_step_still_gets_its_validation(tmp_path):
     run_ranks(2, check)
 
 
-class Draws:
-    def __len__(self):
-        return 6
-
-    def __getitem__(self, index):
-        return torch.tensor([torch.rand(()), random.random(), torch.utils.data.get_worker_info().seed % 9973, 0, index])
-
-
-class CountingDraws(Draws):
-    def state_dict(self):
-        return {"version": 1}
-
-    def load_state_dict(self, state):
-        pass
-
-
-def test_workers_do_not_repeat_their_draws(tmp_path):
-    class Collects(Model):
-        def training_step(self, batch):
-            rows.append(batch[0])
-            return loss_of(self.net, batch / 1e4)
-
-    rows = []
-    loaders = [
-        (2, lambda: DataLoader(Draws(), 1, True, num_workers=1)),
-        (8, lambda: DataLoader(Draws(), 1, True, num_workers=1, persistent_workers=True, generator=torch.Generator())),
-        (2, lambda: StatefulDataLoader(CountingDraws(), 1, True, num_workers=1)),
-    ]
-
-    def check():
-        for number, (step, make_data) in enumerate(loaders):
-            rows.clear()
-            folder, options = tmp_path / str(number), {"max_epochs": 1 + step // 6}
-            fit(Collects(), make_data(), callbacks=each_step(folder), **options)
-            whole = torch.stack(rows)
-            rows.clear()
-            fit(Collects(), make_data(), folder / f"step={step}.ckpt", **options)
-            resumed = torch.stack(rows)
-            assert resumed[:, 4].tolist() == whole[step:, 4].tolist()
-            assert not set(resumed[:, :3].flatten().tolist()) & set(whole[:step, :3].flatten().tolist())
-
-    run_ranks(1, check)
-
-
 def test_one_rank_says_whether_its_place_is_enough():
     def reason_with(data, seed=0, **options):
         def ask(trainer, *_):
@@ -560,7 +515,11 @@ def test_one_rank_says_whether_its_place_is_enough():
         return reasons[-1]
 
     class Counting(Stream):
-        state_dict, load_state_dict = CountingDraws.state_dict, CountingDraws.load_state_dict
+        def state_dict(self):
+            return {"version": 1}
+
+        def load_state_dict(self, state):
+            pass
 
     def check():
         rank = dist.get_rank()

@@ -33,6 +33,7 @@ from lightning_distplug.data.seeded import SeededDataset, SeededKeys
 from lightning_distplug.data.shard import original_of
 from lightning_distplug.training.feeding.passes import BasePass
 from lightning_distplug.training.feeding.stored_steps import steps_to_run
+from lightning_distplug.training.feeding.worker_draws import KeysWithSeed
 from lightning_distplug.training.options import TrainingOptions
 
 _CALL = "exact_train"
@@ -75,6 +76,7 @@ class DealtPass(BasePass):
 
     def __init__(self, view: Any, source: GlobalBatches, is_seeded: bool) -> None:
         self._source, self._keys, self._steps = source, _Queue(), deque[tuple[_RankPart, int]]()
+        self._seeds_workers, self._epoch_seed = bool(view.num_workers) and not is_seeded, 0
         dataset = SeededDataset(view.dataset) if is_seeded else view.dataset
         self.loader = with_attributes(
             with_index_sampler(view, self._keys), dataset=dataset, generator=torch.Generator()
@@ -87,12 +89,15 @@ class DealtPass(BasePass):
         # Lightning starts an iterator before it knows the epoch and the step.
         return self._loaded(iter(self.loader)) if self._steps else iter(())
 
-    def start_epoch(self, worker_seed: int) -> None:
+    def start_epoch(self, seed: int, first_step: int) -> None:
         self._keys.clear()
         self._steps.clear()
-        self.loader.generator.manual_seed(worker_seed)
+        self._epoch_seed = seed
+        self.loader.generator.manual_seed(derive_seed(seed, first_step))
 
     def deal(self, part: _RankPart, keys: Sequence[Any]) -> None:
+        if self._seeds_workers:  # a resumed pass then draws what the unbroken one does
+            keys = [KeysWithSeed(piece, derive_seed(self._epoch_seed, part.checksum)) for piece in keys]
         self._keys.extend(keys)
         self._steps.append((part, len(keys)))
 
@@ -215,7 +220,7 @@ class GlobalBatchFeed:
         self._upcoming, self._unfetched = self._steps(seeds, start, expected), 0
         for view, each, seed in zip(self._views, self._passes, seeds, strict=True):
             view.epoch_and_seed = order.epoch, seed
-            each.start_epoch(derive_seed(seed, self._data.me, order.epoch, start))
+            each.start_epoch(derive_seed(seed, self._data.me, order.epoch), start)
         self._deal()
 
     def follow_lightnings_resume(self) -> None:

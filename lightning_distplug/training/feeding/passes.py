@@ -15,7 +15,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from lightning.pytorch.utilities import rank_zero_info
@@ -39,12 +39,14 @@ from lightning_distplug.compat.loaders import (
     is_indexed,
     is_plain_distributed,
     stop_workers,
+    with_inner_datasets,
     wrapped_sampler,
 )
 from lightning_distplug.data.fingerprint import fingerprint_of
-from lightning_distplug.data.random_state import GENERATORS, RandomState, States
+from lightning_distplug.data.random_state import RandomState, States, generators_of
 from lightning_distplug.data.shard import samplers_in
 from lightning_distplug.training.feeding.watched_sampler import Rest, WatchedSampler
+from lightning_distplug.training.feeding.worker_draws import WorkerStates
 
 _TORCHS_RANDOM = RandomSampler, SubsetRandomSampler, WeightedRandomSampler  # which keep no state
 
@@ -63,6 +65,8 @@ class LoaderPosition(NamedTuple):
     state: Any  # the loader's own, if it goes by that
     first_indices: Hashable  # a fingerprint of the first batch's indices, if they can be seen
     passed_over: int  # batches of this epoch before a resume at which the loader was started anew
+    worker_states: list[States]  # the random states of the loader's workers, or none if they are not known
+    worker_batches: int  # how many of `batches` came after those states
 
 
 class Continuation(NamedTuple):
@@ -107,9 +111,8 @@ class LoaderPass(BasePass):
     def __init__(self, loader: Any, shows_progress: bool) -> None:
         self.loader, self._shows_progress = loader, shows_progress
         samplers = list(samplers_in(index_sampler(loader))) if is_indexed(loader) else []
-        parts = [loader, *_datasets_in(loader), *samplers]
-        held = (value for part in parts for value in getattr(part, "__dict__", {}).values())
-        self.random = RandomState(others=list({id(each): each for each in held if type(each) in GENERATORS}.values()))
+        parts = [loader, *with_inner_datasets(getattr(loader, "__dict__", {}).get("dataset")), *samplers]
+        self.random = RandomState(others=generators_of(parts))
         self.has_fixed_order = bool(samplers) and all(map(_draws_nothing, samplers))
         self.is_held = False
         # torchdata's state of a loader with a sampler only counts batches, which we can do on any rank count.
@@ -120,8 +123,12 @@ class LoaderPass(BasePass):
         self._state_lacks_order = is_torchdatas(loader) and hides_order and not any(map(_has_own_state, samplers))
         self._is_torchdatas_stream = is_torchdatas(loader) and not samplers
         self._shows_indices = bool(samplers) and type(loader).__iter__ is DataLoader.__iter__
+        # We must know which worker a batch is from, and when persistent ones begin a new pass.
+        is_in_turn = self._shows_indices or (bool(samplers) and is_torchdatas(loader) and not _keeps_workers(loader))
+        self._follows_workers = is_in_turn and not self._goes_by_state and getattr(loader, "in_order", True)
+        self._workers: WorkerStates | None = None
         self._dealer = next((part for part in parts if isinstance(part, DistributedSampler)), None)
-        self._at = LoaderPosition(0, [], {}, False, False, False, None, None, None, None, 0)
+        self._at = LoaderPosition(0, [], {}, False, False, False, None, None, None, None, 0, [], 0)
         self._batches = 0  # changes in each step, so it is kept apart from `_at`
         self._sampler: WatchedSampler | None = None
         self._opened: Iterator[Any] | None = None  # an iterator that was started before the loop asked for one
@@ -168,10 +175,16 @@ class LoaderPass(BasePass):
         self._at, self._opened = self._at._replace(ended=True), None
         self.is_held = self._ran_out = self._must_run_out = False
 
-    def position(self, at_start: bool = False) -> LoaderPosition:
-        """Return the place. `at_start` leaves out what was read ahead of an epoch's first step."""
+    def position(self, at_start: bool = False, at_end: bool = False) -> LoaderPosition:
+        """Return the place.
+
+        Args:
+            at_start: Leaves out what was read ahead of an epoch's first step.
+            at_end: Says that the epoch will take no more batches.
+        """
         at, batches, state = self._at, self._batches, self._at.state
-        if at_start and not at.ended:
+        ended = at.ended or at_end
+        if at_start and not ended:
             batches, state = 0, None
         elif self._goes_by_state and not (self.is_idle or self._has_peeked or self._has_skipped):
             state = self._own_state()
@@ -179,7 +192,7 @@ class LoaderPass(BasePass):
             batches,
             at.starts,
             self.random.of_others(),
-            at.ended,
+            ended,
             at.cycled,
             at.had_workers,
             None if self._dealer is None else self._dealer.seed,
@@ -187,7 +200,15 @@ class LoaderPass(BasePass):
             state,
             at.first_indices if self._sampler is None else self._sampler.first,
             at.passed_over,
+            *self._worker_place(at_start, ended),
         )
+
+    def _worker_place(self, at_start: bool, ended: bool) -> tuple[list[States], int]:
+        if (workers := self._workers) is None:
+            return self._at.worker_states, self._at.worker_batches
+        if ended:
+            return workers.now if _keeps_workers(self.loader) else [], 0
+        return (workers.at_start, 0) if at_start else (workers.at_turn, workers.since_turn)
 
     def _own_state(self) -> Any:
         state = self.loader.state_dict()
@@ -205,14 +226,27 @@ class LoaderPass(BasePass):
             stop_workers(loader)  # they hold copies of the dataset that would start at the restored place again
             self._start_aside(self._resumed_at)
         starts, had_workers = [self.random.get()], has_workers_running(loader)
-        self._at = LoaderPosition(0, starts, {}, False, self._ran_out, had_workers, None, None, None, None, 0)
+        self._at = LoaderPosition(0, starts, {}, False, self._ran_out, had_workers, None, None, None, None, 0, [], 0)
         self._batches, self._has_started = 0, True
         self._ran_out = self._was_given_state = self._has_peeked = self._has_skipped = False
         return self._from_first(self._iterator(), may_be_spent=was_given_state)
 
     def _iterator(self) -> Iterator[Any]:
-        with self._watching() if self._shows_indices else nullcontext():
+        with self._watching() if self._shows_indices else nullcontext(), self._following_workers(None):
             return iter(self.loader)
+
+    def _following_workers(self, states: list[States] | None) -> AbstractContextManager[None]:
+        """Workers that start meanwhile go on from `states`. `None` says that they have an unbroken run's seeds."""
+        loader = self.loader
+        if not (self._follows_workers and loader.num_workers):
+            return nullcontext()
+        if has_workers_running(loader):
+            self._workers = getattr(self._sampler, "workers", None)
+            return nullcontext()
+        self._workers = WorkerStates(loader, [{}] * loader.num_workers if states is None else states)
+        if self._sampler is not None:
+            self._sampler.workers = self._workers
+        return self._workers.starting_workers(loader)
 
     @contextmanager
     def _watching(self) -> Iterator[WatchedSampler]:
@@ -241,15 +275,22 @@ class LoaderPass(BasePass):
         for batch in batches:
             self._batches += 1
             self._has_peeked = False
+            self._tell_workers_of_batch()
             yield batch
         self._at, self._ran_out = self._at._replace(ended=True), True
+
+    def _tell_workers_of_batch(self) -> None:
+        if self._workers is not None:
+            self._workers.take_batch()
 
     # A resumed pass.
 
     def restore(self, how: Continuation, is_in_epoch: bool) -> None:
         """Take a checkpoint's position, before the epoch's start hooks. `go_on` must follow after them."""
         at = how.at if self._goes_by_state else how.at._replace(state=None)
-        self._at, self._batches, self._resumed_at = at, at.batches, how.step
+        if not self._follows_workers or how.rest is not None or len(at.worker_states) != self.loader.num_workers:
+            at = at._replace(worker_states=[], worker_batches=0)
+        self._at, self._batches, self._resumed_at, self._workers = at, at.batches, how.step, None
         self._opened, self._has_started, self._ran_out, self._has_peeked = None, False, False, False
         self.is_held = at.ended and is_in_epoch
         if self._dealer is not None and at.seed is not None:
@@ -266,7 +307,12 @@ class LoaderPass(BasePass):
     def _start_aside(self, step: int) -> None:
         """Start persistent workers with no effect on the random state, since the unbroken run has them already."""
         with self.random.kept(), other_worker_seed(self.loader, step):
-            self._iterator()
+            if not self._shows_indices:
+                iter(self.loader)
+                return
+            with self._watching() as sampler, self._following_workers(self._at.worker_states):
+                sampler.rest = lambda _: iter(())  # loading ahead would move the workers' random states
+                iter(self.loader)
 
     def go_on(self, how: Continuation, may_skip: MaySkip) -> None:
         """Open the iterator for the rest of the stopped pass. All ranks call this, and each calls `may_skip` once."""
@@ -325,19 +371,28 @@ class LoaderPass(BasePass):
     def _skipping(self, at: LoaderPosition, how: Continuation, may_skip: MaySkip) -> Iterator[Any]:
         """Leave out indices, so that the batches that are done are not loaded."""
 
+        again = 0  # the batches that are done, and that the workers load again to get to their random states
+
         def rest(indices: Iterator[Any]) -> Iterator[Any]:
+            nonlocal again
             if not may_skip(None if at.first_indices is None else at.first_indices == sampler.first):
                 self._count_anew()
             elif how.rest is not None:
                 return how.rest(indices)
             else:
-                deque(itertools.islice(indices, at.batches), maxlen=0)
+                again = at.worker_batches
+                deque(itertools.islice(indices, at.batches - again), maxlen=0)
             return indices
 
         # With the stopped pass's seeds, workers would repeat the draws that they made for its first batches.
-        with self._watching() as sampler, other_worker_seed(self.loader, how.step):
+        are_fresh = bool(at.worker_states) and not any(at.worker_states)  # then they load all of those again
+        seeds = nullcontext() if are_fresh else other_worker_seed(self.loader, how.step)
+        with self._watching() as sampler, seeds:
             sampler.rest, self._has_skipped = rest, True
-            batches = iter(self.loader)
+            with self._following_workers(at.worker_states):
+                batches = iter(self.loader)
+            for _ in itertools.islice(batches, again):
+                self._tell_workers_of_batch()
             self._return_to(at, 1)
             if sampler.is_started:
                 sampler.open()
@@ -367,13 +422,6 @@ class LoaderPass(BasePass):
 def _mark_of(batches: list[Any]) -> Hashable:
     """A rank's pieces of a global batch count by the whole batch's checksum, which any rank count gives."""
     return fingerprint_of(getattr(batch, "checksum", batch) for batch in batches)
-
-
-def _datasets_in(loader: Any) -> Iterator[Any]:
-    dataset = loader
-    for _ in range(4):
-        if (dataset := getattr(dataset, "__dict__", {}).get("dataset")) is not None:
-            yield dataset
 
 
 def _draws_nothing(sampler: Any) -> bool:

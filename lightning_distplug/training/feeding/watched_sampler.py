@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from lightning_distplug.data.fingerprint import fingerprint_of
+from lightning_distplug.training.feeding.worker_draws import WorkerStates
 
 Rest = Callable[[Iterator[Any]], Iterator[Any]]  # from all that an index sampler yields to what is left of it
 
@@ -16,6 +17,7 @@ class WatchedSampler:
     Attributes:
         first: A fingerprint of the indices that the running pass began with, once they have been drawn.
         rest: Applies to the next pass only, just after `first` is known.
+        workers: Follows the workers that load these indices. Persistent ones outlive a pass together with this object.
         new_orders: How many more iterators start the sampler anew. Later ones share the last of those.
         is_started: Whether the loader has asked for an iterator. A loader with its own `__iter__` may never do so.
     """
@@ -24,6 +26,7 @@ class WatchedSampler:
         self._source = source
         self.first: Hashable = None
         self.rest: Rest | None = None
+        self.workers: WorkerStates | None = None
         self.new_orders = math.inf
         self.is_started = self._is_open = False
         self._batches: Iterator[Any] = iter(())
@@ -45,6 +48,8 @@ class WatchedSampler:
     def open(self) -> None:
         """Draw the first batch's indices now, unless the loader has done so."""
         if not self._is_open:
+            if self.workers is not None:
+                self.workers.start_pass()
             first = list(itertools.islice(self._batches, 1))
             self.first, self._batches, self._is_open = (
                 fingerprint_of(first),

@@ -1,6 +1,7 @@
 """The format of training's entry in a checkpoint. All of it loads with `torch.load(weights_only=True)`.
 
-Version 1 (0.2) has no `place`. Version 2 (0.3) lacks the fields that `_from_version_2` fills in.
+Version 1 (0.2) has no `place`. Versions 2 (0.3) and 3 (0.4) lack the fields that `_from_version_2` and
+`_from_version_3` fill in.
 """
 
 from typing import Any, Literal, TypedDict
@@ -14,7 +15,7 @@ from lightning_distplug.training.feeding.passes import LoaderPosition
 from lightning_distplug.training.resume.type_check import require_type
 
 KEY = "distplug_training"
-VERSION = 3
+VERSION = 4
 
 # A stage says what is to happen next.
 Stage = Literal["start hooks", "step", "validation", "step end", "epoch end"]
@@ -129,7 +130,8 @@ def saved_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
 def place_in(entry: dict[str, Any]) -> StoredPlace:
     """Return the entry's place in the present version."""
     try:
-        place = entry["place"] if entry["version"] == VERSION else _from_version_2(entry["place"])
+        place = _from_version_2(entry["place"]) if entry["version"] < 3 else entry["place"]
+        place = _from_version_3(place) if entry["version"] < 4 else place
         require_type(place, StoredPlace, "place")
         _check_parts(place)
     except (AttributeError, LookupError, OverflowError, RuntimeError, TypeError, ValueError) as error:
@@ -164,6 +166,14 @@ def _from_version_2(place: dict[str, Any]) -> Any:
     }
 
 
+def _from_version_3(place: dict[str, Any]) -> Any:
+    def rank_part(part: dict[str, Any]) -> dict[str, Any]:
+        positions = [{**position, "worker_states": [], "worker_batches": 0} for position in part["positions"]]
+        return {**part, "positions": positions}
+
+    return {**place, "ranks": list(map(rank_part, place["ranks"]))}
+
+
 def _check_parts(place: StoredPlace) -> None:
     """Check what the types alone do not say."""
     (ranks, data_ranks), parts = place["rank_count"], place["ranks"]
@@ -177,13 +187,16 @@ def _check_parts(place: StoredPlace) -> None:
         for part in parts:
             if len(part["positions"]) != len(place["shapes"]):
                 raise ValueError(f"a rank has positions in {len(part['positions'])} of {len(place['shapes'])} loaders")
+            positions: list[Any] = part["positions"]
+            if not all(0 <= each["worker_batches"] <= max(each["batches"], 0) for each in positions):
+                raise ValueError("a loader's workers are ahead of it")
             for states in random_states_in(part):
                 random.set(states)
 
 
 def random_states_in(part: RankPart) -> list[States]:
     positions: list[Any] = part["positions"]
-    starts = [states for position in positions for states in position["starts"]]
+    starts = [states for position in positions for states in [*position["starts"], *position["worker_states"]]]
     return [
         part["random"],
         part["at_setup"],

@@ -117,7 +117,7 @@ class LoaderPlan:
         reads_the_same = self._loaders.are_split[index] or (self._data.size == 1 and was_split)
         if part is None and not reads_the_same:
             at = self._inferred(at, own, seeded_alike)
-        return at if self._restores_random else at._replace(starts=[], generators={}, seed=None)
+        return at if self._restores_random else at._replace(starts=[], generators={}, seed=None, worker_states=[])
 
     def _inferred(self, other: LoaderPosition, own: LoaderPass, seeded_alike: bool) -> LoaderPosition:
         """Return this rank's position from an `other` rank's. All ranks have taken a batch in each step."""
@@ -126,7 +126,8 @@ class LoaderPlan:
         batches = at.batches if at.cycled else (self.counters.batches - at.passed_over) * self._is_in_epoch
         is_over = not self._is_in_epoch or self.counters.is_last_batch
         first = at.first if is_saver else None
-        return at._replace(batches=batches, ended=at.ended and is_over, first=first, first_indices=None, state=None)
+        at = at._replace(first=first, first_indices=None, state=None, worker_states=[])
+        return at._replace(batches=batches, ended=at.ended and is_over)
 
     def _knows_the_rest(self, positions: list[LoaderPosition], seeded_alike: bool) -> bool:
         """Return whether the positions say which samples the epoch has left."""

@@ -201,8 +201,7 @@ class Places:
         counters = counters._replace(is_last_batch=counters.is_last_batch or self._has_no_more_steps)
         is_in_epoch = self.stage not in (START_HOOKS, EPOCH_END)
         if is_in_epoch and counters.is_last_batch:
-            reading = self._reading(random)
-            reading = reading._replace(positions=[position._replace(ended=True) for position in reading.positions])
+            reading = self._reading(random, at_end=True)
         else:
             reading = self._behind or self._reading(random, at_start=not (is_in_epoch and counters.batches))
         if trainer.lightning_module.automatic_optimization:
@@ -229,7 +228,7 @@ class Places:
     def _updates(self) -> int:
         return self._trainer.fit_loop.epoch_loop.global_step + self.gradients.manual_updates
 
-    def _reading(self, random: States, at_start: bool = False) -> Reading:
-        positions = [each.position(at_start) for each in self._loaders.plain]
+    def _reading(self, random: States, at_start: bool = False, at_end: bool = False) -> Reading:
+        positions = [each.position(at_start, at_end) for each in self._loaders.plain]
         private = [each.private.states if hasattr(each, "private") else None for each in self._loaders.passes]
         return Reading(positions, private, random if positions else {})

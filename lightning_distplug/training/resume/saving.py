@@ -149,8 +149,11 @@ def _rank_part(place: Place, scores: RankScores | None) -> RankPart:
 
 
 def _as_dict(position: LoaderPosition) -> Any:
-    starts = list(map(without_arrays, position.starts))
-    return position._replace(starts=starts, generators=without_arrays(position.generators))._asdict()
+    return position._replace(
+        starts=list(map(without_arrays, position.starts)),
+        generators=without_arrays(position.generators),
+        worker_states=list(map(without_arrays, position.worker_states)),
+    )._asdict()
 
 
 def _on_cpu(values: Mapping[str, Any]) -> dict[str, Tensor]:
