@@ -8,14 +8,6 @@ def settle_buckets(ddp: DistributedDataParallel) -> None:
     ddp.reducer._rebuild_buckets()
 
 
-def collectives_made(ddp: DistributedDataParallel) -> int:
-    """Return how many collectives the backend that carries the gradients has started so far."""
-    try:
-        return ddp.process_group._get_backend(ddp.device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
-    except RuntimeError:  # a backend from outside torch need not count
-        return 0
-
-
 def can_send_remaining_buckets(ddp: DistributedDataParallel) -> bool:
     """Return whether the reducer makes exactly one all-reduce of dense gradients for each bucket."""
     has_sparse = any(getattr(each, "sparse", False) is True for each in ddp.module.modules())

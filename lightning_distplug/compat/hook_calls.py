@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol
 
 import lightning.pytorch as pl
 
+from lightning_distplug.compat.empty_hooks import EmptyHooks
 from lightning_distplug.compat.namespaces import from_lightning
 from lightning_distplug.compat.patches import Patch
 
@@ -14,7 +15,7 @@ _HOOKS = Patch(
     "Lightning's calls of hooks",
     "uneven training",
     "Ranks agree right after some hooks, a step's checkpoint waits for the module's `on_train_batch_end`, and a "
-    "checkpoint notes which callbacks its hook has yet to reach.",
+    "checkpoint notes which callbacks its hook has yet to reach. Work that a step does not need is left out.",
 )
 
 BATCH_END, VALIDATION_END, EPOCH_END = "on_train_batch_end", "on_validation_end", "on_train_epoch_end"
@@ -46,6 +47,7 @@ def reporting_hooks(
     call_callbacks = calls._call_callback_hooks if tracker is None else partial(_call_callback_hooks, tracker)
     # A checkpoint must have what that hook does, such as the update of a moving average.
     saves_last = from_lightning(trainer, "utilities.model_helpers.is_overridden")(BATCH_END, trainer.lightning_module)
+    empty = EmptyHooks(trainer)
 
     def for_module(stock: Callable[..., Any]) -> Callable[..., Any]:
         def run_hook(name: str, args: Any, kwargs: Any) -> Any:
@@ -63,6 +65,8 @@ def reporting_hooks(
                 return around[name](partial(run_hook, name, args, kwargs))
             if caller is trainer and name in _SAVING_HOOKS:
                 return run_hook(name, args, kwargs)
+            if caller is trainer and empty.in_module(name):
+                return None
             return stock(caller, name, *args, **kwargs)
 
         return call
@@ -70,7 +74,8 @@ def reporting_hooks(
     def for_callbacks(stock: Callable[..., None]) -> Callable[..., None]:
         def call(caller: pl.Trainer, name: str, *args: Any, **kwargs: Any) -> None:
             if caller is not trainer or name not in _SAVING_HOOKS:
-                stock(caller, name, *args, **kwargs)
+                if not (caller is trainer and empty.in_all_callbacks(name)):
+                    stock(caller, name, *args, **kwargs)
                 return
             if name == BATCH_END and saves_last:
                 kwargs["monitoring_callbacks"] = False
@@ -81,6 +86,9 @@ def reporting_hooks(
     with ExitStack() as stack:
         stack.enter_context(_HOOKS.wrap(calls, "_call_lightning_module_hook", for_module))
         stack.enter_context(_HOOKS.wrap(calls, "_call_callback_hooks", for_callbacks))
+        # Lightning would inspect the signature of `training_step` anew in every step, and in every `self.log`.
+        for path in ("loops.training_epoch_loop", "core.module"):
+            stack.enter_context(_HOOKS.wrap(from_lightning(trainer, path), "is_param_in_hook_signature", cache))
         yield
 
 

@@ -20,11 +20,13 @@ def from_lightning(like: object, path: str) -> Any:
 
 def is_lightning(instance: object, class_name: str) -> bool:
     """`isinstance` for a class of Lightning, in either namespace."""
-    return any(
-        cls.__name__ == class_name
-        and cls.__module__.startswith(("lightning.", "lightning_fabric.", "pytorch_lightning."))
-        for cls in type(instance).__mro__
-    )
+    return class_name in _lightning_classes_of(type(instance))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(256)  # some of these questions come up in every step
+def _lightning_classes_of(kind: type) -> set[str]:
+    packages = "lightning.", "lightning_fabric.", "pytorch_lightning."
+    return {cls.__name__ for cls in kind.__mro__ if cls.__module__.startswith(packages)}
 
 
 def is_ours(callback: object, *class_names: str) -> bool:

@@ -27,11 +27,16 @@ def collective_count(groups: list[dist.ProcessGroup] | None = None) -> int:
     for group in groups or list(dist.distributed_c10d._world.pg_map):
         count += DEVICE_TRANSFERS.get(group.group_name, 0)
         for device in group._device_types:
-            try:
-                count += group._get_backend(device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
-            except RuntimeError:  # a backend from outside torch need not count
-                continue
+            count += backends_count(group, device)
     return count
+
+
+def backends_count(group: dist.ProcessGroup, device: torch.device) -> int:
+    """Return how many collectives the group's backend for `device` has started so far."""
+    try:
+        return group._get_backend(device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    except RuntimeError:  # a backend from outside torch need not count
+        return 0
 
 
 def abort_groups() -> None:

@@ -1,5 +1,6 @@
 """The random generators that a run draws from."""
 
+import ctypes
 import pickle
 import random
 import zlib
@@ -17,6 +18,8 @@ from lightning_distplug.collectives.permutation import derive_seed
 States = dict[str, Any]  # by the generator's name
 
 _GENERATORS = torch.Generator, random.Random, np.random.RandomState, np.random.Generator
+_MT19937_BYTES = 625 * 4  # its 624 words, and its position among them
+_HAS_SPARE_NORMAL = 3  # a place in the tuple that `np.random.get_state` returns
 
 
 class RandomState:
@@ -69,6 +72,26 @@ class RandomState:
             yield
         finally:
             self.set(before)
+
+
+class FrequentRandomState(RandomState):
+    """For reading in every training step. numpy's state takes longest to read, and most steps leave it as it is."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._access["numpy"] = self._numpy_state, np.random.set_state
+        self._last_bytes = b""
+        self._last_state: Any = None
+
+    def _numpy_state(self) -> Any:
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        if type(bits) is not np.random.MT19937:
+            return np.random.get_state()
+        present = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+        # numpy draws normal numbers in pairs. Using up the second of a pair changes the state, but not these bytes.
+        if present != self._last_bytes or self._last_state[_HAS_SPARE_NORMAL]:
+            self._last_bytes, self._last_state = present, np.random.get_state()
+        return self._last_state
 
 
 class PrivateState:

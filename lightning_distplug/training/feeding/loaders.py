@@ -28,6 +28,7 @@ class Loaders:
     Attributes:
         passes: What the loop iterates over.
         is_held: True while a resume is pending. The loaders are then neither started nor loaded anew.
+        are_shared_out: Whether we decide which samples a rank gets.
         has_exact_length: Whether they yield as many batches as their lengths say.
     """
 
@@ -37,7 +38,7 @@ class Loaders:
         self.passes: Sequence[Any] = []
         self.streams = StreamChoice(trainer, channel, data, options.shard_streams, self.exact)
         self._given: list[Any] = []  # the loaders that the passes were made for
-        self.is_held = self.has_exact_length = False
+        self.is_held = self.are_shared_out = self.has_exact_length = False
         self._known_splits: Sequence[bool] | None = None
 
     @property
@@ -58,11 +59,6 @@ class Loaders:
     @property
     def are_split(self) -> list[bool]:
         return [isinstance(each, SplitPass) for each in self.passes]
-
-    @property
-    def are_shared_out(self) -> bool:
-        """Whether we decide which samples a rank gets."""
-        return self.is_cut or all(self.are_split)
 
     @property
     def ended_with_a_repeat(self) -> bool:
@@ -107,6 +103,7 @@ class Loaders:
         else:
             known_splits = self._known_splits if self.is_held else None
             self.passes = self.streams.passes_for(loaders, known_splits, may_wait and not self.is_held)
+        self.are_shared_out = self.is_cut or all(self.are_split)
         for each in self.plain:
             each.is_held = self.is_held
         if self.exact is not None and not self.is_cut:

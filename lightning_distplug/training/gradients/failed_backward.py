@@ -16,13 +16,12 @@ from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.group import name_ranks
 from lightning_distplug.compat.ddp_reducer import (
     can_send_remaining_buckets,
-    collectives_made,
     forget_backward_pass,
     send_remaining_buckets,
     settle_buckets,
 )
 from lightning_distplug.compat.namespaces import from_lightning
-from lightning_distplug.compat.process_groups import collective_count
+from lightning_distplug.compat.process_groups import backends_count, collective_count
 from lightning_distplug.compat.training import awaits_gradients
 from lightning_distplug.training.gradients.graph import missing_gradients_error, unused_parameters
 
@@ -61,12 +60,12 @@ class BackwardGuard:
         """If `backward` raises on one rank it raises on all, so that their handlers do the same. This costs a round."""
         at_start = collective_count([ddp.process_group])
         settle_buckets(ddp)
-        before, result, error = collectives_made(ddp), None, None
+        before, result, error = backends_count(ddp.process_group, ddp.device), None, None
         try:
             result = backward()
         except RuntimeError as raised:  # as torch's `OutOfMemoryError` is
             error = raised
-        sent = collectives_made(ddp) - before
+        sent = backends_count(ddp.process_group, ddp.device) - before
         awaits = awaits_gradients(ddp)
         # Without an error, either the module's `backward` has caught one, or the loss left parameters unused.
         if awaits and error is None and not self._may_have_caught(ddp, loss):

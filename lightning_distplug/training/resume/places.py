@@ -27,7 +27,7 @@ from lightning_distplug.compat.resuming import (
     validates_only_to_stop,
 )
 from lightning_distplug.compat.training_loops import epoch_is_over, is_accumulating
-from lightning_distplug.data.random_state import RandomState, States
+from lightning_distplug.data.random_state import FrequentRandomState, RandomState, States
 from lightning_distplug.training.feeding.loaders import Loaders
 from lightning_distplug.training.feeding.passes import LoaderPosition
 from lightning_distplug.training.resume.checkpoint import EPOCH_END, START_HOOKS, STEP, STEP_END, VALIDATION, Stage
@@ -75,6 +75,7 @@ class Places:
     def __init__(self, trainer: pl.Trainer, loaders: Loaders, scores: Scores, hooks: Hooks) -> None:
         self._trainer, self._loaders, self._scores, self._hooks = trainer, loaders, scores, hooks
         self.random = RandomState(trainer.strategy.root_device)
+        self._random_in_step = FrequentRandomState(trainer.strategy.root_device)
         self.gradients = UnusedGradients(trainer)
         self.background = Background()
         self.stage = START_HOOKS
@@ -116,7 +117,7 @@ class Places:
         opens_window = window is None or not self._adds_to(window, counters.batches)
         if not (opens_window or reads_ahead):
             return
-        random = self.random.get()
+        random = self._random_in_step.get()
         if opens_window:
             reading = self._behind or self._reading(random, at_start=not counters.batches)
             self._window = self._place(counters, reading, random)
