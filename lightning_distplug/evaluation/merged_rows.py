@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+from lightning.pytorch.utilities import rank_zero_warn
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from lightning_distplug.evaluation.operations import JOINS, RESHAPES, keeps_rows
 
 _PRODUCTS = {"matmul", "__matmul__", "__rmatmul__", "mm", "einsum", "inner", "cdist"}
 _TRANSPOSITIONS = {"t", "T", "mT", "transpose"}
+_ESCAPES = {"numpy", "tolist", "__array__"}
 
 _ALIVE: "WeakValueDictionary[int, Tensor]" = WeakValueDictionary()  # by id, since tensors compare by their elements
 
@@ -104,6 +106,8 @@ def _apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
             _refuse_product_with_own_rows(name, [each for each in tensors if not isinstance(each, MergedRows)], rows)
         elif name == "chunk":
             _refuse_chunks_by_rank(result, rows)
+        elif name in _ESCAPES:
+            _warn_of_escape(layout)
         if type(result) is not Tensor:
             return result
         if name in _TRANSPOSITIONS and rows.ndim == 2:
@@ -117,6 +121,15 @@ def _still_has_the_rows(name: str, result: Tensor, rows: MergedRows) -> bool:
     if name in RESHAPES:
         return rows.rows_dim == 0 and result.ndim > 0 and len(result) in (len(rows), sum(rows.layout_of_ranks.counts))
     return result.shape == rows.shape and (keeps_rows_in_place(name) or name == "normalize")
+
+
+def _warn_of_escape(layout: Layout) -> None:
+    rank_zero_warn(
+        f"self.all_gather returned {layout.padding} fewer rows than under stock DDP, because exact evaluation does not "
+        "pad the data. Your code makes an array or a list of them, where we cannot see what it does. It must not cut "
+        "off a padding that it has computed, nor look for its own rows at `rank * len(rows)`. If it does neither, take "
+        "`rows[: len(dataset)]` first, which also ends this warning."
+    )
 
 
 def _refuse_cutting_padding(index: Any, length: int, layout: Layout) -> None:

@@ -6,6 +6,7 @@ import pickle
 from functools import partial
 
 import lightning.pytorch as pl
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -288,6 +289,15 @@ def test_flattened_rows_are_chunked_by_rank_only_if_that_gives_the_ranks_rows():
     assert [len(part) for part in uneven().flatten(0, 1).chunk(3)] == [3, 3, 2]
     with pytest.raises(ValueError, match="with_offset"):
         stack_parts(torch.arange(10), [(4,), (3,), (3,)], 0).flatten().chunk(3)
+
+
+@pytest.mark.parametrize("escape", [torch.Tensor.numpy, torch.Tensor.tolist, np.asarray])
+def test_flattened_rows_that_leave_our_sight_get_a_warning_unless_they_are_cut_by_the_dataset(escape):
+    with pytest.warns(UserWarning, match=r"1 fewer rows.*len\(dataset\)"):
+        escape(uneven().flatten(0, 1))
+    with warnings_given() as warned:
+        escape(uneven().flatten(0, 1)[:8])
+    assert not warned
 
 
 def with_gradient(rows):

@@ -438,6 +438,33 @@ def test_a_fit_that_was_stopped_in_mid_epoch_goes_on_from_that_step(tmp_path, ma
     run_ranks(2, check)
 
 
+@pytest.mark.parametrize("is_guarded", [False, True])
+def test_a_resume_names_what_the_end_hooks_of_a_stop_did_to_the_weights(tmp_path, is_guarded):
+    class Shrinks(Model):
+        def __init__(self):
+            super().__init__(nn.BatchNorm1d(4))
+
+        def on_train_epoch_end(self):
+            if self.trainer.is_last_batch or not is_guarded:
+                self.net[0].bias.data *= 0.5
+
+    def run(resume=None, **options):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            trainer = fit(model := Shrinks(), shuffled(), resume, validation=DataLoader(ROWS[:2]), **options)
+        return trainer, weights(model), [str(each.message) for each in caught if "mid-epoch" in str(each.message)]
+
+    def check():
+        stop = LambdaCallback(on_train_batch_start=lambda trainer, _, __, at: setattr(trainer, "should_stop", at == 1))
+        run(callbacks=stop)[0].save_checkpoint(tmp_path / "stopped.ckpt")
+        _, found, warned = run(tmp_path / "stopped.ckpt")
+        if is_guarded:
+            assert_close(found, run()[1])
+        return ["1 of the module's tensors" in each and "'net.0.bias'" in each for each in warned]
+
+    assert run_ranks(2, check)[0] == ([] if is_guarded else [True])
+
+
 def test_of_two_optimizers_only_the_one_that_has_yet_to_step_gets_its_gradients_stored(tmp_path):
     class TwoPaces(StepsByHand):
         def training_step(self, batch, batch_idx):

@@ -87,6 +87,7 @@ class StoredPlace(TypedDict):
     logger_row: dict[str, Tensor]  # of the step or epoch, if the loggers had yet to get it
     hook: UnfinishedHook | None
     before_stop: dict[str, Any] | None  # set if the fit was ending in mid-epoch; see `stops.py`
+    changed_after_stop: list[str]  # the names of the module's tensors that have changed since then
     stopped_early: str | None  # the settings under which `EarlyStopping` has ended the fit
 
 
@@ -171,7 +172,7 @@ def _from_version_3(place: dict[str, Any]) -> Any:
         positions = [{**position, "worker_states": [], "worker_batches": 0} for position in part["positions"]]
         return {**part, "positions": positions}
 
-    return {**place, "ranks": list(map(rank_part, place["ranks"]))}
+    return {**place, "ranks": list(map(rank_part, place["ranks"])), "changed_after_stop": []}
 
 
 def _check_parts(place: StoredPlace) -> None:

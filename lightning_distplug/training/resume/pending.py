@@ -22,7 +22,7 @@ from lightning_distplug.training.resume.hooks import MODULE, Hooks
 from lightning_distplug.training.resume.loader_plan import CALL, LIGHTNINGS_WAY, LoaderPlan, are_alike, part_of
 from lightning_distplug.training.resume.places import Places
 from lightning_distplug.training.resume.scores import Scores
-from lightning_distplug.training.resume.stops import load_schedule_states
+from lightning_distplug.training.resume.stops import load_schedule_states, warn_of_changed_tensors
 
 
 class PendingResume:
@@ -186,6 +186,7 @@ class PendingResume:
                 each.private.states = states
         self._restore_random(self._random_source, "at_hooks" if self.is_in_epoch else "random")
         load_schedule_states(self._trainer, saved["before_stop"] or {})
+        warn_of_changed_tensors(saved["changed_after_stop"])
         if not self.is_in_epoch:
             self._restore_metrics_and_gradients()
 

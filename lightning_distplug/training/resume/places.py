@@ -34,7 +34,7 @@ from lightning_distplug.training.resume.checkpoint import EPOCH_END, START_HOOKS
 from lightning_distplug.training.resume.gradients import UnusedGradients
 from lightning_distplug.training.resume.hooks import Hooks
 from lightning_distplug.training.resume.scores import RankScores, Scores, metrics_of
-from lightning_distplug.training.resume.stops import schedule_states
+from lightning_distplug.training.resume.stops import Stop
 
 
 class Reading(NamedTuple):
@@ -68,7 +68,7 @@ class Place(NamedTuple):
     background: Background
     scores: RankScores | None = None  # `None` in the window, since a copy in each step would cost too much
     gradients: dict[str, Tensor] | None = None  # `None` if no rank can have any that are unused
-    schedules: dict[str, Any] | None = None  # only at the stop
+    stop: Stop | None = None
 
 
 class Places:
@@ -136,7 +136,7 @@ class Places:
         self._held = self._now()
         self._updates_before_validation = {path: each.update_count for path, each in metrics_of(trainer).items()}
         if not had_all_batches(trainer) and validates_only_to_stop(trainer):
-            self._stop = self._held._replace(stage=STEP_END, schedules=schedule_states(trainer))
+            self._stop = self._held._replace(stage=STEP_END, stop=Stop.now(trainer))
         is_overridden = from_lightning(trainer, "utilities.model_helpers.is_overridden")
         module = trainer.lightning_module
         if not module.automatic_optimization and not is_overridden("on_validation_model_zero_grad", module):
@@ -147,7 +147,7 @@ class Places:
         trainer = self._trainer
         self.enter(STEP)
         if self._stop is None and (epoch_is_over(trainer) or trainer.should_stop) and not had_all_batches(trainer):
-            self._stop = self._now()._replace(schedules=schedule_states(trainer))
+            self._stop = self._now()._replace(stop=Stop.now(trainer))
         self._has_no_more_steps = True
         if self._stop is None:
             self._window = self._behind = None
@@ -177,7 +177,7 @@ class Places:
             return place
         is_automatic = self._trainer.lightning_module.automatic_optimization
         if window is not None and window.updates == place.updates and (is_automatic or place.gradients):
-            return self._rewound(window)._replace(schedules=place.schedules)
+            return self._rewound(window)._replace(stop=place.stop)
         return place._replace(gradients=None)
 
     def _rewound(self, window: Place) -> Place:

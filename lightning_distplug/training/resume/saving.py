@@ -33,7 +33,6 @@ from lightning_distplug.training.resume.hooks import Hooks
 from lightning_distplug.training.resume.loader_plan import shape_of
 from lightning_distplug.training.resume.places import Place, Places
 from lightning_distplug.training.resume.scores import RankScores, Scores
-from lightning_distplug.training.resume.stops import changed_since
 
 _CALL = "save_checkpoint"
 
@@ -104,15 +103,16 @@ class Saving:
             epoch_end_names=sorted(self._scores.epoch_end_names()),
             lacks_scores=not has_scores and any(self._scores.so_far(is_in_epoch=True)),
             logger_row=_on_cpu(row) if self._is_now(place) else {},
-            hook=self._unfinished_hook(latest) if self._is_now(place) or place.schedules is not None else None,
-            before_stop=None if place.schedules is None else changed_since(trainer, place.schedules),
+            hook=self._unfinished_hook(latest) if self._is_now(place) or place.stop is not None else None,
+            before_stop=None if place.stop is None else place.stop.changed_schedules(trainer),
+            changed_after_stop=[] if place.stop is None else place.stop.changed_tensors(trainer),
             stopped_early=self.stop_settings if place.has_stopped_early else None,
         )
 
     def _is_now(self, place: Place) -> bool:
         """Return whether the running hooks come before `place`. Those of a step that is run again do not."""
         fetched = self._trainer.fit_loop.batch_idx + 1
-        return place.schedules is None and place.counters.batches == fetched
+        return place.stop is None and place.counters.batches == fetched
 
     def _latest_values(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Return the values that Lightning has yet to pass to `callback_metrics`, and to the loggers."""

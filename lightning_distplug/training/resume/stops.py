@@ -3,17 +3,23 @@
 `max_steps`, `max_time` and `trainer.should_stop` can end a fit in mid-epoch. Lightning then runs the epoch's end hooks,
 and for the last two an extra validation. The unbroken run has neither, so a checkpoint that is saved from then on has
 the place before them, and the earlier state of the schedulers and early-stopping callbacks that they have moved.
+What they do to the module's own tensors stays, and the resume warns of it.
 
 A fit that `EarlyStopping` has ended stays ended, as long as it is run again with the same settings.
 """
 
 import copy
+import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from lightning_distplug.compat.namespaces import is_lightning
+from lightning_distplug.data.digests import digest
 
 _NO_SETTINGS = "params", "param_names"
 _LIMITS = "max_epochs", "min_epochs", "max_steps", "min_steps"
@@ -35,16 +41,43 @@ class GroupSettings:
             group.update(settings)
 
 
-def schedule_states(trainer: pl.Trainer) -> dict[str, Any]:
-    """Return a copy of what a validation or an epoch's end moves on, and what decides the rest of the fit."""
-    return {key: copy.deepcopy(owner.state_dict()) for key, owner in _schedules(trainer).items()}
+class Stop(NamedTuple):
+    """How things stood before Lightning began to end the fit."""
+
+    schedules: dict[str, Any]  # a copy of what a validation or an epoch's end moves on
+    digests: dict[str, str | None]  # of the module's parameters and buffers
+
+    @classmethod
+    def now(cls, trainer: pl.Trainer) -> "Stop":
+        schedules = {key: copy.deepcopy(owner.state_dict()) for key, owner in _schedules(trainer).items()}
+        return cls(schedules, _digests(trainer))
+
+    def changed_schedules(self, trainer: pl.Trainer) -> dict[str, Any]:
+        """Return the earlier state of those that have moved since."""
+        owners = _schedules(trainer)
+        earlier = {key: state for key, state in self.schedules.items() if key in owners}
+        return {key: state for key, state in earlier.items() if repr(owners[key].state_dict()) != repr(state)}
+
+    def changed_tensors(self, trainer: pl.Trainer) -> list[str]:
+        return [name for name, now in _digests(trainer).items() if self.digests.get(name, now) != now]
 
 
-def changed_since(trainer: pl.Trainer, states: Mapping[str, Any]) -> dict[str, Any]:
-    owners = _schedules(trainer)
-    return {
-        key: state for key, state in states.items() if key in owners and repr(owners[key].state_dict()) != repr(state)
-    }
+def _digests(trainer: pl.Trainer) -> dict[str, str | None]:
+    """Sharded tensors are left out, since one rank may have to do this alone."""
+    module = trainer.lightning_module
+    named = itertools.chain(module.named_parameters(), module.named_buffers())
+    tensors = {name: tensor.data for name, tensor in named if not is_lazy(tensor)}
+    return {name: digest(each) for name, each in tensors.items() if type(each) is Tensor and not each.is_quantized}
+
+
+def warn_of_changed_tensors(names: list[str]) -> None:
+    if names:
+        rank_zero_warn(
+            f"The checkpoint's fit was stopped in mid-epoch, and {len(names)} of the module's tensors changed after "
+            f"its last step, such as {names[0]!r}. Lightning runs the epoch's end hooks at such a stop, and they will "
+            "run again when this epoch ends, so the result differs from an unbroken run's. To avoid that, resume from "
+            "a checkpoint that was saved at a step, or have the hook act only if `trainer.is_last_batch`."
+        )
 
 
 def load_schedule_states(trainer: pl.Trainer, states: Mapping[str, Any]) -> None:
