@@ -15,7 +15,14 @@ from torch import Tensor
 from lightning_distplug.collectives.payload.subclasses import WatchedTensor, plain
 from lightning_distplug.collectives.tracing import untraced
 from lightning_distplug.compat.tensor_subclasses import as_plain_tensors
-from lightning_distplug.evaluation.operations import JOINS, RESHAPES, keeps_rows_in_place, name_of
+from lightning_distplug.evaluation.operations import (
+    JOINS,
+    RESHAPES,
+    indexes_first_dim,
+    keeps_rows_in_place,
+    name_of,
+    named_dims,
+)
 
 _PRODUCTS = {"matmul", "__matmul__", "__rmatmul__", "mm", "einsum", "inner", "cdist"}
 _TRANSPOSITIONS = {"t", "T", "mT", "transpose"}
@@ -112,7 +119,19 @@ def _apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
             return result
         if name in _TRANSPOSITIONS and rows.ndim == 2:
             return MergedRows.of(result, layout, 1 - rows_dim)
-        return MergedRows.of(result, layout, rows_dim) if _still_has_the_rows(name, result, rows) else result
+        is_by_row = args[:1] and args[0] is rows and _works_along_later_dim(name, args, kwargs, result)
+        is_still_rows = is_by_row or _still_has_the_rows(name, result, rows)
+        return MergedRows.of(result, layout, rows_dim) if is_still_rows else result
+
+
+def _works_along_later_dim(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Tensor) -> bool:
+    """Return whether the operation treats each row by itself, as `rows[:, 0]` and `rows.argmax(1)` do."""
+    rows = args[0]
+    if rows.rows_dim or rows.ndim < 2 or result.shape[:1] != rows.shape[:1]:
+        return False
+    if name == "__getitem__":
+        return not indexes_first_dim(args[1])
+    return 0 not in (named_dims(args, kwargs, rows.ndim) or {0})
 
 
 def _still_has_the_rows(name: str, result: Tensor, rows: MergedRows) -> bool:

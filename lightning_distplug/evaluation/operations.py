@@ -1,6 +1,7 @@
-"""What a tensor subclass can tell about an operation from its name."""
+"""What a tensor subclass can tell about an operation from its name and its arguments."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -29,3 +30,15 @@ def keeps_rows_in_place(name: str) -> bool:
     operator = getattr(torch.ops.aten, name, None)
     overloads = [] if operator is None else [getattr(operator, each) for each in operator.overloads()]
     return any(torch.Tag.pointwise in overload.tags for overload in overloads)
+
+
+def indexes_first_dim(index: Any) -> bool:
+    first = index[0] if isinstance(index, tuple) and index else index
+    return first is not Ellipsis and not (isinstance(first, slice) and first == slice(None))
+
+
+def named_dims(args: tuple[Any, ...], kwargs: dict[str, Any], ndim: int) -> set[int]:
+    """Return the dimensions that an operation's whole-number arguments may name."""
+    given = [*args[1:], *(kwargs.get(key) for key in ("dim", "dims", "axis"))]
+    numbers = itertools.chain.from_iterable(each if isinstance(each, list | tuple) else [each] for each in given)
+    return {number % ndim for number in numbers if type(number) is int and -ndim <= number < ndim}

@@ -5,7 +5,6 @@ so the result is a tensor subclass that looks at what is done with it. Flattenin
 `MergedRows`, and a reduction over both gives a plain tensor.
 """
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +15,15 @@ from torch import Tensor
 from lightning_distplug.collectives.payload.subclasses import WatchedTensor, plain
 from lightning_distplug.collectives.tracing import untraced
 from lightning_distplug.evaluation.merged_rows import Layout, MergedRows
-from lightning_distplug.evaluation.operations import CONVERSIONS, JOINS, RESHAPES, keeps_rows_in_place, name_of
+from lightning_distplug.evaluation.operations import (
+    CONVERSIONS,
+    JOINS,
+    RESHAPES,
+    indexes_first_dim,
+    keeps_rows_in_place,
+    name_of,
+    named_dims,
+)
 
 _TRANSPOSITIONS = {"transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis", "t", "T", "mT"}
 _ORDER_FREE = {"unique", "masked_select"}
@@ -87,7 +94,7 @@ def _apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
 
     apply_to_collection((args, kwargs), UnevenRows, uneven.append)
     first = next((each for each in uneven if each.is_joined), uneven[0])
-    if name in JOINS and _named_dims(args, kwargs, plain(first).ndim) == {1}:
+    if name in JOINS and named_dims(args, kwargs, plain(first).ndim) == {1}:
         return _joined_by_rank(args[0] if args else kwargs["tensors"], first)
     try:
         result = call(plain)
@@ -107,7 +114,7 @@ def _apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
 def _from_stacked(name: str, args: tuple[Any, ...], result: Any, source: UnevenRows) -> Any:
     """The first dimension is one of ranks, as under stock DDP, but it is shorter."""
     places_are_ranks = source.counts == sorted(source.counts, reverse=True)
-    if not places_are_ranks and name == "__getitem__" and _indexes_first_dim(args[1]):
+    if not places_are_ranks and name == "__getitem__" and indexes_first_dim(args[1]):
         raise _refusal("indexing by rank", source)
     if name in CONVERSIONS:
         return UnevenRows.of(result, source.layout_of_ranks, is_joined=False)
@@ -118,11 +125,11 @@ def _from_stacked(name: str, args: tuple[Any, ...], result: Any, source: UnevenR
 def _from_joined(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Tensor, source: UnevenRows) -> Any:
     """Return one tensor that an operation has made of `(1, total, ...)`, unless stock's shape would give other rows."""
     total, ndim = sum(source.counts), plain(source).ndim
-    dims = set() if keeps_rows_in_place(name) else _named_dims(args, kwargs, ndim) & {0, 1}
+    dims = set() if keeps_rows_in_place(name) else named_dims(args, kwargs, ndim) & {0, 1}
     if name == "__getitem__":
         if isinstance(args[1], UnevenRows) and args[1].dtype == torch.bool:
             return result
-        dims = {0} if _indexes_first_dim(args[1]) else set()
+        dims = {0} if indexes_first_dim(args[1]) else set()
     if result.shape[:2] == (1, total) and (not dims or name in RESHAPES):
         return UnevenRows.of(result, source.layout_of_ranks, is_joined=True)
     if name in RESHAPES:
@@ -133,18 +140,6 @@ def _from_joined(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], resul
     if not is_safe:
         raise _refusal("indexing" if name == "__getitem__" else f"`{name}`", source)
     return MergedRows.of(result, source.layout_of_ranks) if name in RESHAPES and len(result) == total else result
-
-
-def _indexes_first_dim(index: Any) -> bool:
-    first = index[0] if isinstance(index, tuple) and index else index
-    return first is not Ellipsis and not (isinstance(first, slice) and first == slice(None))
-
-
-def _named_dims(args: tuple[Any, ...], kwargs: dict[str, Any], ndim: int) -> set[int]:
-    """Return the dimensions that an operation's whole-number arguments may name."""
-    given = [*args[1:], *(kwargs.get(key) for key in ("dim", "dims", "axis"))]
-    numbers = itertools.chain.from_iterable(each if isinstance(each, list | tuple) else [each] for each in given)
-    return {number % ndim for number in numbers if type(number) is int and -ndim <= number < ndim}
 
 
 def _parts(gathered: Tensor) -> Sequence[Tensor]:

@@ -273,6 +273,8 @@ def test_what_an_uneven_result_refuses(read):
         (lambda rows: rows[:-1], r"len\(dataset\)"),
         (lambda rows: (2 * rows).half()[:7, 0], r"len\(dataset\)"),
         (lambda rows: torch.cat([ROWS, rows])[:-1], r"len\(dataset\)"),
+        (lambda rows: rows.softmax(-1).argmax(dim=1)[:-1], r"len\(dataset\)"),
+        (lambda rows: rows[:, 1][:-1], r"len\(dataset\)"),
         (lambda rows: rows[4:6], "with_offset"),
         (lambda rows: rows[torch.arange(2) + 4], "with_offset"),
         (lambda rows: torch.cdist(PARTS[2], rows), "with_offset"),
