@@ -12,6 +12,7 @@ from lightning_distplug.collectives.group import Group, name_ranks
 from lightning_distplug.data.fingerprint import fingerprint_of
 from lightning_distplug.data.random_state import RandomState
 from lightning_distplug.data.whole_tensors import tensors_of
+from lightning_distplug.lockstep.rare_checks import is_power_of_ten
 
 _CALL = "tensor parallelism"
 
@@ -34,7 +35,7 @@ class Peers:
         if self.exist:
             self._batches[stage] += 1
             self._noted = []
-            if str(self._batches[stage]).rstrip("0") == "1":
+            if is_power_of_ten(self._batches[stage]):
                 self._noted = [fingerprint_of(filter(torch.is_tensor, tensors_of(batch).leaves.values()))]
 
     def require_same_batch(self) -> None:

@@ -50,6 +50,7 @@ from lightning_distplug.compat.training_loops import epoch_is_over, is_accumulat
 from lightning_distplug.component import Groups
 from lightning_distplug.data.random_state import RandomState
 from lightning_distplug.lockstep.peers import Peers
+from lightning_distplug.lockstep.rare_checks import is_power_of_ten
 from lightning_distplug.lockstep.rounds import Round
 from lightning_distplug.lockstep.signals import TERMINATE, Signals
 from lightning_distplug.training.decisions import Decisions
@@ -339,7 +340,7 @@ class Loop:
     def after_step(self, validated: bool) -> None:
         self._steps_in_fit += 1
         self.resuming.after_step()
-        if _is_power_of_ten(self._steps_in_fit):
+        if is_power_of_ten(self._steps_in_fit):
             self.require_one_model()
         if validated:
             self.decisions.agree("the end of validation")
@@ -396,7 +397,3 @@ class Loop:
             if signals & TERMINATE:
                 self.resuming.before_sigterm()
             self._signals.act(signals)
-
-
-def _is_power_of_ten(number: int) -> bool:
-    return number == 10 ** (len(str(number)) - 1)

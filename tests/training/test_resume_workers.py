@@ -102,10 +102,8 @@ def test_workers_that_dropped_batches_at_a_limit_go_on_in_the_next_epoch(tmp_pat
 
     def check():
         whole = run(callbacks=each_step(tmp_path))
-        for step in (2, 4):
+        for step in (2, 3, 4):
             assert run(tmp_path / f"step={step}.ckpt") == whole[step:]
-        # The dropped batches had not come in by the epoch's last step, so their draws are used in the next epoch.
-        assert not {row[0] for row in run(tmp_path / "step=3.ckpt")} & {row[0] for row in whole[:3]}
 
     run_ranks(1, check)
 
@@ -166,7 +164,8 @@ def test_other_workers_another_seed_and_an_older_checkpoint_get_new_draws(tmp_pa
         whole = rows_of(augmented(), callbacks=each_step(tmp_path), max_epochs=1)
         checkpoint = torch.load(path := tmp_path / "step=4.ckpt", weights_only=True)
         (position,) = checkpoint[KEY]["place"]["ranks"][0]["positions"]
-        del position["worker_states"], position["worker_batches"]
+        del position["worker_states"], position["worker_batches"], position["worker_keys"]
+        del checkpoint[KEY]["place"]["changed_after_stop"]
         checkpoint[KEY]["version"] = 3
         torch.save(checkpoint, older := tmp_path / "older.ckpt")
         for data, resume, seed in [(augmented(workers=2), path, 0), (augmented(), path, 1), (augmented(), older, 0)]:

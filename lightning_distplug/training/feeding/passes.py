@@ -14,9 +14,9 @@ import copy
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import (
@@ -45,40 +45,11 @@ from lightning_distplug.compat.loaders import (
 from lightning_distplug.data.fingerprint import fingerprint_of
 from lightning_distplug.data.random_state import RandomState, States, generators_of
 from lightning_distplug.data.shard import samplers_in
-from lightning_distplug.training.feeding.watched_sampler import Rest, WatchedSampler
+from lightning_distplug.training.feeding.positions import Continuation, LoaderPosition, MaySkip
+from lightning_distplug.training.feeding.watched_sampler import WatchedSampler
 from lightning_distplug.training.feeding.worker_draws import WorkerStates
 
 _TORCHS_RANDOM = RandomSampler, SubsetRandomSampler, WeightedRandomSampler  # which keep no state
-
-
-class LoaderPosition(NamedTuple):
-    """One rank's place in one loader. Checkpoints store these fields by name."""
-
-    batches: int  # that the loader has yielded since it was last started
-    starts: list[States]  # the random states at that start, and just before its first batch; they fix the order
-    generators: States  # the present states of the loader's own generators
-    ended: bool
-    cycled: bool  # whether the loader was started again in this epoch, beside a longer one
-    had_workers: bool  # whether persistent workers were left from an earlier pass
-    seed: int | None  # of the loader's DistributedSampler, which Lightning takes from the launch's seed
-    first: Hashable  # a fingerprint of the first batch, if the loader's indices cannot be seen
-    state: Any  # the loader's own, if it goes by that
-    first_indices: Hashable  # a fingerprint of the first batch's indices, if they can be seen
-    passed_over: int  # batches of this epoch before a resume at which the loader was started anew
-    worker_states: list[States]  # the random states of the loader's workers, or none if they are not known
-    worker_batches: int  # how many of `batches` came after those states
-
-
-class Continuation(NamedTuple):
-    """How one loader goes on after a resume."""
-
-    at: LoaderPosition  # without `starts` if the launch's own random state is to decide the order
-    step: int  # of the whole fit, from which loader workers get new seeds
-    rest: Rest | None = None  # which indices are left, if the batches are no longer those that `at` has counted
-
-
-# Given whether this rank's loader began with the stored batch, or `None` if it cannot tell, this says whether to skip.
-MaySkip = Callable[[bool | None], bool]
 
 
 class BasePass:
@@ -128,7 +99,7 @@ class LoaderPass(BasePass):
         self._follows_workers = is_in_turn and not self._goes_by_state and getattr(loader, "in_order", True)
         self._workers: WorkerStates | None = None
         self._dealer = next((part for part in parts if isinstance(part, DistributedSampler)), None)
-        self._at = LoaderPosition(0, [], {}, False, False, False, None, None, None, None, 0, [], 0)
+        self._at = LoaderPosition.at_start([])
         self._batches = 0  # changes in each step, so it is kept apart from `_at`
         self._sampler: WatchedSampler | None = None
         self._opened: Iterator[Any] | None = None  # an iterator that was started before the loop asked for one
@@ -203,12 +174,14 @@ class LoaderPass(BasePass):
             *self._worker_place(at_start, ended),
         )
 
-    def _worker_place(self, at_start: bool, ended: bool) -> tuple[list[States], int]:
-        if (workers := self._workers) is None:
-            return self._at.worker_states, self._at.worker_batches
+    def _worker_place(self, at_start: bool, ended: bool) -> tuple[list[States], int, list[Any]]:
+        at, workers = self._at, self._workers
+        if workers is None:
+            return at.worker_states, at.worker_batches, at.worker_keys
         if ended:
-            return workers.now if _keeps_workers(self.loader) else [], 0
-        return (workers.at_start, 0) if at_start else (workers.at_turn, workers.since_turn)
+            states, keys = workers.at_end() if _keeps_workers(self.loader) else ([], [])
+            return states, 0, keys
+        return (workers.at_start, 0, []) if at_start else (workers.at_turn, workers.since_turn, [])
 
     def _own_state(self) -> Any:
         state = self.loader.state_dict()
@@ -225,8 +198,7 @@ class LoaderPass(BasePass):
         if was_given_state and forget_restored_place(loader) and _keeps_workers(loader):
             stop_workers(loader)  # they hold copies of the dataset that would start at the restored place again
             self._start_aside(self._resumed_at)
-        starts, had_workers = [self.random.get()], has_workers_running(loader)
-        self._at = LoaderPosition(0, starts, {}, False, self._ran_out, had_workers, None, None, None, None, 0, [], 0)
+        self._at = LoaderPosition.at_start([self.random.get()], self._ran_out, has_workers_running(loader))
         self._batches, self._has_started = 0, True
         self._ran_out = self._was_given_state = self._has_peeked = self._has_skipped = False
         return self._from_first(self._iterator(), may_be_spent=was_given_state)
@@ -289,7 +261,7 @@ class LoaderPass(BasePass):
         """Take a checkpoint's position, before the epoch's start hooks. `go_on` must follow after them."""
         at = how.at if self._goes_by_state else how.at._replace(state=None)
         if not self._follows_workers or how.rest is not None or len(at.worker_states) != self.loader.num_workers:
-            at = at._replace(worker_states=[], worker_batches=0)
+            at = at._replace(worker_states=[], worker_batches=0, worker_keys=[])
         self._at, self._batches, self._resumed_at, self._workers = at, at.batches, how.step, None
         self._opened, self._has_started, self._ran_out, self._has_peeked = None, False, False, False
         self.is_held = at.ended and is_in_epoch
@@ -311,8 +283,11 @@ class LoaderPass(BasePass):
                 iter(self.loader)
                 return
             with self._watching() as sampler, self._following_workers(self._at.worker_states):
-                sampler.rest = lambda _: iter(())  # loading ahead would move the workers' random states
-                iter(self.loader)
+                # They load what the stopped run's workers did after their stored states, and nothing else.
+                sampler.rest = lambda _: iter(self._at.worker_keys)
+                batches = iter(self.loader)
+            for _ in batches if self.loader.num_workers else ():
+                self._tell_workers_of_batch()
 
     def go_on(self, how: Continuation, may_skip: MaySkip) -> None:
         """Open the iterator for the rest of the stopped pass. All ranks call this, and each calls `may_skip` once."""
@@ -370,7 +345,6 @@ class LoaderPass(BasePass):
 
     def _skipping(self, at: LoaderPosition, how: Continuation, may_skip: MaySkip) -> Iterator[Any]:
         """Leave out indices, so that the batches that are done are not loaded."""
-
         again = 0  # the batches that are done, and that the workers load again to get to their random states
 
         def rest(indices: Iterator[Any]) -> Iterator[Any]:

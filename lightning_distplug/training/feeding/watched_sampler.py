@@ -43,7 +43,10 @@ class WatchedSampler:
     def _when_asked(self) -> Iterator[Any]:
         """Most samplers draw their order only when the first batch is asked for, and that moment must not move."""
         self.open()
-        yield from self._batches
+        for keys in self._batches:
+            if self.workers is not None:
+                self.workers.sent(keys)
+            yield keys
 
     def open(self) -> None:
         """Draw the first batch's indices now, unless the loader has done so."""

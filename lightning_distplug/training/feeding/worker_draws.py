@@ -10,6 +10,7 @@ import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Integral
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -62,6 +63,7 @@ class WorkerStates:
         self._taken: list[States] = list(states) or [{}] * workers  # with the last batch that the loop has of each
         most_ahead = workers * (loader.prefetch_factor or 0) + 2
         self._ahead = [deque[States](maxlen=most_ahead) for _ in range(workers)]
+        self._keys = deque[Any](maxlen=most_ahead + workers)  # of the batches that were sent since `at_turn`
         self._number = next(_NUMBERS)
         _LISTENING[self._number] = self
 
@@ -71,6 +73,9 @@ class WorkerStates:
         reporter = _Reporter(self._number, loader, self.at_start)
         with with_worker_functions(loader, worker_init_fn=reporter.start, collate_fn=reporter.collate):
             yield
+
+    def sent(self, keys: Any) -> None:
+        self._keys.append(keys)
 
     def arrived(self, worker: int, states: States) -> None:
         self._ahead[worker].append(states)
@@ -82,8 +87,9 @@ class WorkerStates:
                 self._taken[worker] = ahead[-1]
                 ahead.clear()
         if any(self._taken):
-            self.at_start = self.at_turn = self.now
+            self.at_start = self.at_turn = self._now()
         self.since_turn = 0
+        self._keys.clear()
 
     def take_batch(self) -> None:
         worker = self.since_turn
@@ -91,12 +97,29 @@ class WorkerStates:
             self._taken[worker] = ahead.popleft()
         self.since_turn = (worker + 1) % len(self._ahead)
         if not self.since_turn:
-            self.at_turn = self.now
+            self.at_turn = self._now()
+            for _ in range(min(len(self._ahead), len(self._keys))):
+                self._keys.popleft()
 
-    @property
-    def now(self) -> list[States]:
-        """Each worker's states after the batches that the loop has taken."""
+    def at_end(self) -> tuple[list[States], list[Any]]:
+        """Return the states for the next pass, and the indices of the batches that must be loaded first to get them.
+
+        The workers load ahead, also where a limit cuts the pass short, and those batches may not have come in yet.
+        """
+        keys = [_as_numbers(each) for each in self._keys]
+        has_dropped = len(keys) > self.since_turn
+        return (self.at_turn, keys) if has_dropped and None not in keys else (self._now(), [])
+
+    def _now(self) -> list[States]:
+        """Return each worker's states after the batches that the loop has taken."""
         return list(self._taken) if any(self._taken) else []
+
+
+def _as_numbers(keys: Any) -> int | list[int] | None:
+    """Return a batch's indices in a form that a checkpoint can hold, if they are whole numbers."""
+    if isinstance(keys, Integral):
+        return int(keys)
+    return list(map(int, keys)) if isinstance(keys, list) and all(isinstance(key, Integral) for key in keys) else None
 
 
 class _Reporter:

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_distplug.compat.resumed_scores import LogCall, MetricState
 from lightning_distplug.compat.resuming import Counters
 from lightning_distplug.data.random_state import RandomState, States
-from lightning_distplug.training.feeding.passes import LoaderPosition
+from lightning_distplug.training.feeding.positions import LoaderPosition
 from lightning_distplug.training.resume.type_check import require_type
 
 KEY = "distplug_training"
@@ -169,7 +169,8 @@ def _from_version_2(place: dict[str, Any]) -> Any:
 
 def _from_version_3(place: dict[str, Any]) -> Any:
     def rank_part(part: dict[str, Any]) -> dict[str, Any]:
-        positions = [{**position, "worker_states": [], "worker_batches": 0} for position in part["positions"]]
+        unknown = {"worker_states": [], "worker_batches": 0, "worker_keys": []}
+        positions = [{**position, **unknown} for position in part["positions"]]
         return {**part, "positions": positions}
 
     return {**place, "ranks": list(map(rank_part, place["ranks"])), "changed_after_stop": []}

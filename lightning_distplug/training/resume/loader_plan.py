@@ -17,7 +17,8 @@ from lightning_distplug.compat.resuming import Counters
 from lightning_distplug.data.plan import as_stock
 from lightning_distplug.data.shard import unpadded
 from lightning_distplug.training.feeding.loaders import Loaders
-from lightning_distplug.training.feeding.passes import Continuation, LoaderPass, LoaderPosition
+from lightning_distplug.training.feeding.passes import LoaderPass
+from lightning_distplug.training.feeding.positions import Continuation, LoaderPosition
 from lightning_distplug.training.resume.checkpoint import START_HOOKS, RankPart, StoredPlace
 
 CALL = "a resume"

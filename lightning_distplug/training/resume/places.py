@@ -29,7 +29,7 @@ from lightning_distplug.compat.resuming import (
 from lightning_distplug.compat.training_loops import epoch_is_over, is_accumulating
 from lightning_distplug.data.random_state import FrequentRandomState, RandomState, States
 from lightning_distplug.training.feeding.loaders import Loaders
-from lightning_distplug.training.feeding.passes import LoaderPosition
+from lightning_distplug.training.feeding.positions import LoaderPosition
 from lightning_distplug.training.resume.checkpoint import EPOCH_END, START_HOOKS, STEP, STEP_END, VALIDATION, Stage
 from lightning_distplug.training.resume.gradients import UnusedGradients
 from lightning_distplug.training.resume.hooks import Hooks

@@ -19,7 +19,7 @@ from lightning_distplug.compat.sharded import holds_gradients_back
 from lightning_distplug.compat.training_loops import logger_step
 from lightning_distplug.data.random_state import without_arrays
 from lightning_distplug.training.feeding.loaders import Loaders
-from lightning_distplug.training.feeding.passes import LoaderPosition
+from lightning_distplug.training.feeding.positions import LoaderPosition
 from lightning_distplug.training.gradients.automatic import AutomaticRunner
 from lightning_distplug.training.resume.checkpoint import (
     EPOCH_END,
