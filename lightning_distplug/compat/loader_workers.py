@@ -21,6 +21,12 @@ def sampler_of_running_workers(loader: Any) -> Any:
     return getattr(loader._iterator, "_index_sampler", None) if has_workers_running(loader) else None
 
 
+def redirect_running_workers(loader: Any, sampler: Any) -> None:
+    """Have a kept iterator draw from `sampler`, which must yield what its own does."""
+    if has_workers_running(loader):
+        loader._iterator._index_sampler = sampler
+
+
 @contextmanager
 def other_worker_seed(loader: Any, salt: int) -> Iterator[None]:
     """Give the workers that start meanwhile other seeds. The loader's generator moves on as it otherwise would."""

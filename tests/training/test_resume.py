@@ -362,6 +362,23 @@ def test_on_other_rank_counts_each_sample_of_the_epoch_is_seen_once(tmp_path, ma
         assert_close(legs[-1][1], run_ranks(1, leg, 0, -1, None)[0][1])
 
 
+@pytest.mark.parametrize("short", [2, 4])
+def test_a_short_loader_that_cycles_resumes_at_any_place_in_any_cycle(tmp_path, short):
+    def make_data():
+        loaders = [DataLoader(ROWS[:21], 3, True), DataLoader(ROWS[50 : 50 + short], 2, True)]
+        return CombinedLoader(loaders, "max_size_cycle")
+
+    def check():
+        expected, saved, _ = fit(whole := Noisy(make_data), {}, OWN, folder=tmp_path)
+        for path in saved[2:8]:
+            found = fit(model := Noisy(make_data), {}, OWN, resume=path, folder=tmp_path / "again")
+            assert model.seen == whole.seen[-len(model.seen) :]
+            assert_close(found[0], expected)
+            assert_close(fit(Noisy(make_data), {}, OWN, resume=found[1][1])[0], expected)
+
+    run_ranks(1, check)
+
+
 def test_a_loader_that_yields_none_resumes_with_the_same_random_state(tmp_path):
     def make_data():
         batches = list(ROWS[dist.get_rank() : 40 : 2].split([2, 3, 4, 5, 6]))

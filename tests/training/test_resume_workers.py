@@ -119,6 +119,21 @@ def test_the_user_sees_plain_batches_and_the_loaders_own_functions():
     run_ranks(1, check)
 
 
+def test_a_look_at_a_persistent_loader_before_the_fit_loses_no_samples_and_repeats_no_draws(tmp_path):
+    def run(resume=None, **options):
+        torch.manual_seed(0)
+        next(iter(data := augmented(workers=2, persistent_workers=True)))
+        return torch.tensor(rows_of(data, resume, max_epochs=1, use_distributed_sampler=False, **options))
+
+    def check():
+        whole = run(callbacks=each_step(tmp_path))
+        resumed = run(tmp_path / "step=4.ckpt")
+        assert_close(resumed[:, 4], whole[4:, 4])
+        assert not set(resumed[:, 0].tolist()) & set(whole[:4, 0].tolist())
+
+    run_ranks(1, check)
+
+
 class Hidden:
     """Its generator is out of our sight, and is seeded on first use, as in some augmentation libraries."""
 

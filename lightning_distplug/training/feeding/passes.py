@@ -32,7 +32,12 @@ from tqdm.auto import tqdm
 
 from lightning_distplug.adapters.datasets import forget_restored_place
 from lightning_distplug.adapters.torchdata import is_torchdatas, only_counts, with_other_worker_seed
-from lightning_distplug.compat.loader_workers import has_workers_running, other_worker_seed, sampler_of_running_workers
+from lightning_distplug.compat.loader_workers import (
+    has_workers_running,
+    other_worker_seed,
+    redirect_running_workers,
+    sampler_of_running_workers,
+)
 from lightning_distplug.compat.loaders import (
     drawing_from,
     index_sampler,
@@ -124,6 +129,7 @@ class LoaderPass(BasePass):
             return iter(())
         if self._must_run_out:
             self._must_run_out = False
+            self._opened = self._or_next_cycle(self._opened or iter(()))
             return iter(())
         batches, self._opened = self._start() if self._opened is None else self._opened, None
         return self._counted(batches)
@@ -224,6 +230,8 @@ class LoaderPass(BasePass):
     def _watching(self) -> Iterator[WatchedSampler]:
         kept = sampler_of_running_workers(self.loader)
         self._sampler = kept if isinstance(kept, WatchedSampler) else WatchedSampler(index_sampler(self.loader))
+        if self._shows_indices:
+            redirect_running_workers(self.loader, self._sampler)
         with drawing_from(self.loader, self._sampler):
             yield self._sampler
 
@@ -265,6 +273,8 @@ class LoaderPass(BasePass):
         self._at, self._batches, self._resumed_at, self._workers = at, at.batches, how.step, None
         self._opened, self._has_started, self._ran_out, self._has_peeked = None, False, False, False
         self.is_held = at.ended and is_in_epoch
+        if self._shows_indices:
+            stop_workers(self.loader)  # any that the program has started would repeat the first epoch's draws
         if self._dealer is not None and at.seed is not None:
             self._dealer.seed = at.seed
         if at.ended and at.state is not None:
@@ -311,6 +321,16 @@ class LoaderPass(BasePass):
             else:
                 self._opened = self._reading_up(self._iterator(), at, may_skip)
         self._has_started, self._must_run_out = True, at.cycled
+
+    def _or_next_cycle(self, rest: Iterator[Any]) -> Iterator[Any]:
+        """Lightning takes `rest` for a new cycle, and would end the epoch if that were empty."""
+        first = list(itertools.islice(rest, 1))
+        if not first:
+            self._ran_out = True
+            rest = self._start()
+        while first:
+            yield first.pop()
+        yield from rest
 
     def _return_to(self, at: LoaderPosition, moment: int) -> None:
         """Set the random state that the stopped pass had at its start (0) or before its first batch (1)."""
