@@ -4,13 +4,15 @@ They are all real, so nearly everything that is done with them is right, and ret
 code that computes a position in them from stock DDP's equal shares: where the padding starts, or a rank's own rows.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning_utilities.core.apply_func import apply_to_collection
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_distplug.collectives.payload.subclasses import WatchedTensor, plain
 from lightning_distplug.collectives.tracing import untraced
@@ -28,11 +30,15 @@ _PRODUCTS = {"matmul", "__matmul__", "__rmatmul__", "mm", "einsum", "inner", "cd
 _TRANSPOSITIONS = {"t", "T", "mT", "transpose"}
 _ESCAPES = {"numpy", "tolist", "__array__"}
 
-_ALIVE: "WeakValueDictionary[int, Tensor]" = WeakValueDictionary()  # by id, since tensors compare by their elements
+_ALIVE: "WeakValueDictionary[int, MergedRows]" = WeakValueDictionary()  # by id, since tensors compare by element
 
 _OWN_ROWS = (
     "Under stock DDP a rank's own rows start at `rank * len(rows)`, but here they do not. "
     "`lightning_distplug.gather(rows, with_offset=True)` returns all rows and where this rank's start."
+)
+_OTHERWISE = (
+    "If the code means something else, take `rows = rows[: len(dataset)]` first, which is right with padding and "
+    "without, and ends these checks."
 )
 
 
@@ -49,8 +55,9 @@ class Layout(NamedTuple):
 
     @property
     def shifts_own_rows(self) -> bool:
-        """Whether some rank's rows do not start at `rank * len(own_rows)`."""
-        return len(set(self.counts) - {0}) > 1
+        """Whether this rank's rows do not start at `rank * len(own_rows)`."""
+        own = self.counts[self.rank]
+        return own > 0 and sum(self.counts[: self.rank]) != self.rank * own
 
     def refusal(self, problem: str) -> ValueError:
         counts = ", ".join(map(str, self.counts[:16])) + ", ..." * (len(self.counts) > 16)
@@ -73,16 +80,27 @@ class MergedRows(WatchedTensor):
 
     @classmethod
     def of(cls, rows: Tensor, layout: Layout, rows_dim: int = 0) -> "MergedRows":
-        marked = rows.as_subclass(cls)
+        """Mark `rows` itself, which must be a new tensor. `as_subclass` would make a view of it."""
+        marked: Any = rows
+        marked.__class__ = cls
         marked.layout_of_ranks, marked.rows_dim = layout, rows_dim
         _ALIVE[id(marked)] = marked
         return marked
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        return plain(self).detach().clone()
+        self.make_plain()  # torch copies a subclass only if `new_empty` returns that class
+        return copy.deepcopy(self, memo)
+
+    def make_plain(self) -> None:
+        _ALIVE.pop(id(self), None)
+        del self.layout_of_ranks, self.rows_dim
+        self.__class__ = Tensor  # type: ignore[assignment]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            with as_plain_tensors():
+                return func(*args, **(kwargs or {}))
         if any(each not in (cls, Tensor) for each in types):  # another subclass must get its turn
             args, kwargs = apply_to_collection((args, kwargs or {}), cls, plain)
             return func(*args, **kwargs)
@@ -91,10 +109,8 @@ class MergedRows(WatchedTensor):
 
 def make_all_plain() -> None:
     """Call this when an evaluation ends. Rows that the user keeps, say for training, need no more watching."""
-    while _ALIVE:
-        _, rows = _ALIVE.popitem()
-        del rows.layout_of_ranks, rows.rows_dim  # type: ignore[attr-defined]
-        rows.__class__ = Tensor
+    for rows in list(_ALIVE.values()):
+        rows.make_plain()
 
 
 @untraced
@@ -115,7 +131,7 @@ def _apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
             _refuse_chunks_by_rank(result, rows)
         elif name in _ESCAPES:
             _warn_of_escape(layout)
-        if type(result) is not Tensor:
+        if type(result) is not Tensor or any(result is each for each in tensors):
             return result
         if name in _TRANSPOSITIONS and rows.ndim == 2:
             return MergedRows.of(result, layout, 1 - rows_dim)
@@ -157,13 +173,13 @@ def _refuse_cutting_padding(index: Any, length: int, layout: Layout) -> None:
     # Among the few rows of a last step, `rows[:1]` would look like `rows[: len(rows) - padding]`.
     if index.stop == -layout.padding or (index.stop == length - layout.padding and length > len(layout.counts)):
         raise layout.refusal(
-            f"So there is no padding to cut off, and this slice would lose {layout.padding} of the real rows. Leave it "
-            "out, or write `rows[: len(dataset)]`, which is right with padding and without."
+            f"So there is no padding to cut off, and this slice would lose {layout.padding} of the real rows. If it is "
+            f"there to cut off padding, leave it out. {_OTHERWISE}"
         )
 
 
 def _are_shifted(rows: MergedRows) -> bool:
-    """Return whether these are the rows of a single gather, in which positions by rank are wrong."""
+    """Return whether these are the rows of a single gather, in which this rank's position by rank is wrong."""
     layout = rows.layout_of_ranks
     return layout.shifts_own_rows and rows.shape[rows.rows_dim] == sum(layout.counts)
 
@@ -177,7 +193,7 @@ def _refuse_index_by_rank(index: Any, rows: MergedRows) -> None:
     else:
         is_by_rank = isinstance(index, slice) and (index.start, index.stop) == (by_rank.start, by_rank.stop)
     if is_by_rank and _are_shifted(rows):
-        raise layout.refusal(_OWN_ROWS)
+        raise layout.refusal(f"{_OWN_ROWS} {_OTHERWISE}")
 
 
 def _refuse_product_with_own_rows(name: str, others: list[Tensor], rows: MergedRows) -> None:
@@ -185,15 +201,19 @@ def _refuse_product_with_own_rows(name: str, others: list[Tensor], rows: MergedR
     layout = rows.layout_of_ranks
     if rows.ndim == 2 and _are_shifted(rows):
         own_shape = layout.counts[layout.rank], rows.shape[1 - rows.rows_dim]
-        if any(each.shape in (own_shape, own_shape[::-1]) for each in others):
+        # A transposed tensor of rows is not contiguous, unlike a matrix of weights.
+        shapes = [
+            each.shape[:: 1 if each.is_contiguous() else -1] for each in others if not isinstance(each, nn.Parameter)
+        ]
+        if own_shape in shapes:
             raise layout.refusal(
-                f"This `{name}` compares a rank's own rows with all rows, and such code usually finds its labels by "
-                f"rank. {_OWN_ROWS}"
+                f"This `{name}` seems to compare a rank's own rows with all rows, and such code usually finds its "
+                f"labels by rank. {_OWN_ROWS} {_OTHERWISE}"
             )
 
 
 def _refuse_chunks_by_rank(parts: Sequence[Tensor], rows: MergedRows) -> None:
     layout, lengths = rows.layout_of_ranks, [part.shape[rows.rows_dim] for part in parts]
     are_runs_of_rows = len(lengths) == len(layout.counts) and sum(lengths) == sum(layout.counts)
-    if are_runs_of_rows and lengths != layout.counts and _are_shifted(rows):
-        raise layout.refusal(f"So `chunk` does not give each rank's rows back. {_OWN_ROWS}")
+    if are_runs_of_rows and lengths != layout.counts and len(set(layout.counts) - {0}) > 1:
+        raise layout.refusal(f"So `chunk` does not give each rank's rows back. {_OWN_ROWS} {_OTHERWISE}")

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import pickle
+import re
 from functools import partial
 
 import lightning.pytorch as pl
@@ -158,7 +159,7 @@ def test_cutting_off_a_computed_padding_gives_the_dataset_or_an_error(ranks, cou
     run_ranks(ranks, check)
 
 
-def test_finding_own_rows_by_rank_raises_on_every_rank_and_the_advice_works():
+def test_finding_own_rows_by_rank_raises_where_it_is_wrong_and_the_advice_works():
     def features(kept):
         return F.normalize(torch.eye(12)[torch.cat(kept)] + 0.1)
 
@@ -178,12 +179,18 @@ def test_finding_own_rows_by_rank_raises_on_every_rank_and_the_advice_works():
         rows, offset = dp.gather(own, with_offset=True)
         return torch.equal((own @ rows.T).argmax(1), torch.arange(len(own)) + offset)
 
+    def or_refusal(function, *args):
+        try:
+            return function(*args)
+        except ValueError as error:
+            return str(error)
+
     def check():
         for finds_own_rows in (by_slice, by_labels):
             assert result_of(own_rows, finds_own_rows, 11, "ddp")
             assert result_of(own_rows, finds_own_rows, 12)
-            with pytest.raises(ValueError, match=r"gave 6, 5 rows.*with_offset=True"):
-                result_of(own_rows, finds_own_rows, 11)
+            found = result_of(own_rows, partial(or_refusal, finds_own_rows), 11)
+            assert re.search("gave 6, 5 rows.*with_offset=True", found) if dist.get_rank() else found is True
         assert result_of(own_rows, as_advised, 11)
 
     run_ranks(2, check)
@@ -277,7 +284,7 @@ def test_what_an_uneven_result_refuses(read):
         (lambda rows: rows[:, 1][:-1], r"len\(dataset\)"),
         (lambda rows: rows[4:6], "with_offset"),
         (lambda rows: rows[torch.arange(2) + 4], "with_offset"),
-        (lambda rows: torch.cdist(PARTS[2], rows), "with_offset"),
+        (lambda rows: torch.cdist(PARTS[2], rows), r"with_offset.*something else.*len\(dataset\)"),
         (lambda rows: torch.einsum("nc,mc->nm", [PARTS[2], rows]), "with_offset"),
         (lambda rows: rows.mm(PARTS[2].t()), "with_offset"),
     ],
@@ -316,6 +323,13 @@ def with_gradient(rows):
         *(lambda rows: rows @ rows.T, lambda rows: rows @ torch.ones(2, 5), lambda rows: rows.sort(0).values[:-1]),
         *(lambda rows: rows.clone().add_(1), lambda rows: rows.numpy(), lambda rows: f"{rows.mean():.2f}" == "3.75"),
         *(list, copy.deepcopy, with_gradient, dp.gather, lambda rows: pickle.loads(pickle.dumps(rows))[:-1]),
+        lambda rows: copy.deepcopy(torch.nn.Parameter(rows.clone())).requires_grad,
+        *(
+            lambda rows: (2 * rows).detach_(),
+            lambda rows: PARTS[2] @ rows[:8].T,
+            lambda rows: torch.ones(8, 2).mul_(rows)[:-1],
+        ),
+        lambda rows: torch.compile(lambda each: each.softmax(1).sum(), backend="eager", fullgraph=True)(rows),
         lambda rows: torchmetrics.functional.auroc(rows[:, 0], (rows[:, 1] % 2 > 1).long(), "binary"),
         lambda rows: torchmetrics.SpearmanCorrCoef(num_outputs=2)(rows, rows.sin()),
     ],
