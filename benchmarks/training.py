@@ -86,7 +86,7 @@ class Syncing(Hooked):
 
 
 class PartlyFrozen(Timed):
-    """Its optimizer holds a frozen parameter, which some rank might unfreeze. That costs a second message."""
+    """Its optimizer holds a frozen parameter, which some rank might unfreeze. The round must say whether one has."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from lightning_distplug.compat.ddp_order import ahead_of_ddp
 from lightning_distplug.compat.training import ddp_options, skip_next_buffer_broadcast, wrap_without_hook
 from lightning_distplug.component import Component, Groups
+from lightning_distplug.lockstep.unfrozen import Unfrozen
 from lightning_distplug.optimizations.checkpoint import Checkpointer, require_known_version
 from lightning_distplug.optimizations.exchange import Exchange
 from lightning_distplug.optimizations.fit import Fit
@@ -49,9 +50,9 @@ class Planner:
 class Optimizations(Component):
     """One fit's optimisations."""
 
-    def __init__(self, trainer: Trainer, groups: Groups, planner: Planner) -> None:
+    def __init__(self, trainer: Trainer, groups: Groups, planner: Planner, unfrozen: Unfrozen) -> None:
         super().__init__(trainer, groups)
-        self._planner = planner
+        self._planner, self._unfrozen = planner, unfrozen
         self._fit = Fit(trainer)
         self._checkpointer: Checkpointer | None = None
         self._synced: SyncedParameters | None = None
@@ -81,7 +82,7 @@ class Optimizations(Component):
         self._apply("gradients")
         register_hook(self._fit, ddp_options(strategy))
         if self._fit.exchange.world_size > 1:
-            self._synced = SyncedParameters(self._fit, self._wrap_anew)
+            self._synced = SyncedParameters(self._fit, self._wrap_anew, self._unfrozen)
 
     def _wrap_anew(self) -> None:
         strategy: Any = self.trainer.strategy

@@ -22,7 +22,7 @@ from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.group import name_ranks
 from lightning_distplug.compat.patches import Patch
 from lightning_distplug.compat.training import detach_from_parameters
-from lightning_distplug.lockstep.rounds import Round
+from lightning_distplug.lockstep.unfrozen import Unfrozen
 from lightning_distplug.optimizations.fit import Fit
 from lightning_distplug.optimizations.hook import sparse_mean
 
@@ -47,8 +47,8 @@ def held_parameters(optimizers: Iterable[Optimizer]) -> list[Tensor]:
 class SyncedParameters:
     """Follows one fit's parameters. `wrap` builds DDP around the module as it is then."""
 
-    def __init__(self, fit: Fit, wrap: Callable[[], None]) -> None:
-        self._fit, self._wrap = fit, wrap
+    def __init__(self, fit: Fit, wrap: Callable[[], None], unfrozen: Unfrozen) -> None:
+        self._fit, self._wrap, self._unfrozen = fit, wrap, unfrozen
         self._channel = Channel(fit.exchange.group)
         self._takes_frozen = fit.ddp.find_unused_parameters and not fit.ddp.static_graph
         self._in_module = self._shared_parameters()
@@ -57,6 +57,7 @@ class SyncedParameters:
         self._outside: list[Tensor] = []  # held by an optimizer, but not in DDP
         self._trained_outside: set[Tensor] = set()  # those of them that got a gradient in the last step
         self._never_had_gradient = list(self._in_ddp) if fit.ddp.find_unused_parameters or fit.ddp.static_graph else []
+        unfrozen.on_this_rank = lambda: any(map(_requires_grad, self._outside))
 
     def _shared_parameters(self) -> dict[Tensor, str]:
         """Return the name of each of the module's parameters, except those that DDP was told to ignore."""
@@ -125,12 +126,12 @@ class SyncedParameters:
 
     def backward(self, run_backward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         """Run a backward pass, and average the gradients that it gave to parameters outside DDP."""
-        unfrozen = None
+        answers = None
         if self._outside and self._fit.ddp.require_backward_grad_sync:
             # One rank alone may have unfrozen something, so all must ask. The answer travels during the backward pass.
-            unfrozen = Round(self._channel, "unfrozen parameters", any(map(_requires_grad, self._outside)))
+            answers = self._unfrozen.ask(self._channel)
         loss = run_backward(*args, **kwargs)
-        if unfrozen is not None and any(unfrozen.notes()):
+        if answers is not None and any(answers()):
             self._average_outside_ddp()
         if self._never_had_gradient:
             self._note_gradients()

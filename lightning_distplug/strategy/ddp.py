@@ -11,6 +11,7 @@ from lightning_distplug.compat.strategy_overrides import DDPOverrides, wrap_laun
 from lightning_distplug.compat.training import ddp_options, finds_unused_parameters
 from lightning_distplug.component import Component, Groups
 from lightning_distplug.devices.grammar import DevicesInput
+from lightning_distplug.lockstep.unfrozen import Unfrozen
 from lightning_distplug.optimizations import Optimization, Plan
 from lightning_distplug.optimizations.component import Optimizations, Planner
 from lightning_distplug.sharding.refusals import refuse_sharded_checkpoint, refuse_sharded_module
@@ -119,7 +120,8 @@ class DDPMixin(DistPlugMixin, DDPOverrides):
     def _components_for(self, trainer: Trainer, groups: Groups) -> list[Component]:
         components = super()._components_for(trainer, groups)
         if trainer.state.fn == "fit":
-            return [*components, Optimizations(trainer, groups, self._planner)]
+            unfrozen = next(each for each in components if isinstance(each, Unfrozen))
+            return [*components, Optimizations(trainer, groups, self._planner, unfrozen)]
         if trainer.state.fn == "predict":
             components.insert(0, KeptPredictions(trainer, groups))
         # The last fit's optimisations still have a part in a checkpoint.

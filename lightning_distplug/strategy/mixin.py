@@ -25,6 +25,7 @@ from lightning_distplug.evaluation.component import Evaluation
 from lightning_distplug.evaluation.run import EvaluationOptions
 from lightning_distplug.lockstep.failures import Failures
 from lightning_distplug.lockstep.signals import Signals
+from lightning_distplug.lockstep.unfrozen import Unfrozen
 from lightning_distplug.optimizations.synced_parameters import held_parameters
 from lightning_distplug.restarts.component import Saver
 from lightning_distplug.restarts.launch import run_on_rank
@@ -155,8 +156,8 @@ class DistPlugMixin(StrategyOverrides):
 
     def _components_for(self, trainer: Trainer, groups: Groups) -> list[Component]:
         """Return a run's components. A call reaches them in this order, and they start in it."""
-        signals = Signals(trainer, groups)
-        components: list[Component] = [Failures(trainer, groups), signals]
+        signals, unfrozen = Signals(trainer, groups), Unfrozen(trainer, groups)
+        components: list[Component] = [Failures(trainer, groups), signals, unfrozen]
         if self.stall_after is not None:
             components.append(StallReport(trainer, groups, self.stall_after))
         if trainer.world_size > 1:  # the run's first collective, so the stall report must be watching by now
@@ -171,7 +172,7 @@ class DistPlugMixin(StrategyOverrides):
                 is_sharded=groups.is_sharded,
                 balance=self.balance,
             )
-            components.append(Training(trainer, groups, signals, training, self._trained_parameters))
+            components.append(Training(trainer, groups, signals, training, self._trained_parameters, unfrozen))
         elif trainer.state.fn != "fit":
             components += finished_fit(trainer, groups, self.components)
         if trainer.state.fn == "fit":

@@ -21,6 +21,7 @@ from lightning_distplug.compat.training_loops import (
 from lightning_distplug.compat.training_step import step_through_ddp
 from lightning_distplug.component import Component, Groups
 from lightning_distplug.lockstep.signals import Signals
+from lightning_distplug.lockstep.unfrozen import Unfrozen
 from lightning_distplug.training.gradients.common_loss import reads_its_loss
 from lightning_distplug.training.gradients.step_calls import uneven_all_gather
 from lightning_distplug.training.loop import Loop
@@ -41,9 +42,11 @@ class Training(Component):
         signals: Signals,
         options: TrainingOptions,
         common_parameters: Callable[[], dict[str, Tensor]],
+        unfrozen: Unfrozen,
     ) -> None:
         super().__init__(trainer, groups)
         self._signals, self.options, self._common_parameters = signals, options, common_parameters
+        self._unfrozen = unfrozen
 
     @property
     def cuts_global_batches(self) -> bool:
@@ -53,7 +56,9 @@ class Training(Component):
         trainer, enter = self.trainer, run.enter_context
         results = enter(local_training_results(trainer))
         results.merges_every_step_value = self.options.exact
-        loop = self._loop = Loop(trainer, self.groups, self._signals, results, self.options, self._common_parameters)
+        loop = self._loop = Loop(
+            trainer, self.groups, self._signals, results, self.options, self._common_parameters, self._unfrozen
+        )
         self.resuming = loop.resuming
         run.callback(loop.resuming.after_run)
         enter(observing_loaders(trainer, loop.loaders, loop.resuming.setting_up_loaders))

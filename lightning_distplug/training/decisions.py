@@ -5,7 +5,7 @@ A round is one small message from every rank to every other. An ordinary step ha
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import lightning.pytorch as pl
@@ -80,6 +80,13 @@ class Decisions:
         """Wait for each rank's note. Unlike `finish`, any rank may ask at any time."""
         assert self._open is not None
         return [each[-1] for each in self._open[0].notes()]
+
+    def listen_for(self, rider: Rider) -> Callable[[], list[Any]] | None:
+        """If a round is open, return what waits for each rank's note of `rider`."""
+        if self._open is None:
+            return None
+        current, place = self._open[0], self._riders.index(rider)
+        return lambda: [riding[place] for _, _, _, riding, _ in current.notes()]
 
     def finish(self, is_after_hooks: bool = False) -> list[Any]:
         """Set the verdict, merge the logged values, and return each rank's `value`. All ranks call this together."""

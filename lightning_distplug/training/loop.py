@@ -53,6 +53,7 @@ from lightning_distplug.lockstep.peers import Peers
 from lightning_distplug.lockstep.rare_checks import is_power_of_ten
 from lightning_distplug.lockstep.rounds import Round
 from lightning_distplug.lockstep.signals import TERMINATE, Signals
+from lightning_distplug.lockstep.unfrozen import Unfrozen
 from lightning_distplug.training.decisions import Decisions
 from lightning_distplug.training.feeding.feed import AgreedFetcher, Feed
 from lightning_distplug.training.feeding.loaders import Loaders
@@ -94,6 +95,7 @@ class Loop:
         results: LocalResults,
         options: TrainingOptions,
         common_parameters: Callable[[], dict[str, Tensor]],
+        unfrozen: Unfrozen,
     ) -> None:
         channel, data = Channel(groups.control), Channel(groups.data)
         self._trainer, self._channel, self._data = trainer, channel, data
@@ -106,7 +108,8 @@ class Loop:
         balance = self.loaders.exact.balance if self.loaders.exact is not None and options.balance else None
         self.pace = Pace(trainer.strategy.root_device, channel, balance)
         self._feed = Feed(trainer, channel, self.loaders, self.pace.stopwatch)
-        self.decisions = Decisions(trainer, groups, signals, results, riders=[self.pace, self.loaders])
+        self.decisions = Decisions(trainer, groups, signals, results, riders=[self.pace, self.loaders, unfrozen])
+        unfrozen.in_open_round = functools.partial(self.decisions.listen_for, unfrozen)
         self.values = LoggedValues(trainer, groups, results)
         arguments = trainer, groups, options.exact, self.decisions, self._guard
         self._automatic = (ShardedAutomaticRunner if groups.is_sharded else AutomaticRunner)(*arguments)

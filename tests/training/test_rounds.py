@@ -66,6 +66,8 @@ def test_one_round_is_sent_after_the_forward_pass_and_awaited_after_the_backward
         assert events_of_a_step(Model(), data) == ordinary
         assert events_of_a_step(Logs(nn.BatchNorm1d(4)), data, accumulate_grad_batches=3) == ordinary
         assert events_of_a_step(Logs(), data, dp.DistPlugStrategy(exact_train=True)) == ordinary
+        (partly_frozen := Model()).net[0].bias.requires_grad_(False)
+        assert events_of_a_step(partly_frozen, data) == ordinary
         # These send a second message, which a rank that goes on reads only after the next backward pass.
         assert events_of_a_step(Model(), own_loader([32, 32], stream=True)) == f"{ordinary} wait send"
         assert events_of_a_step(Starts(), data) == f"send {ordinary} wait"
