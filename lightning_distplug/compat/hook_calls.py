@@ -12,7 +12,7 @@ from lightning_distplug.compat.namespaces import from_lightning
 from lightning_distplug.compat.patches import Patch
 
 _HOOKS = Patch(
-    "Lightning's calls of hooks",
+    "Lightning's calls of hooks, and its look at the signature of `training_step`",
     "uneven training",
     "Ranks agree right after some hooks, a step's checkpoint waits for the module's `on_train_batch_end`, and a "
     "checkpoint notes which callbacks its hook has yet to reach. Work that a step does not need is left out.",

@@ -221,9 +221,7 @@ class EpochValues:
         the user knows.
         """
         counts = [tallies[rank].samples for rank in parts]
-        uneven = {
-            loader for each in counts for loader in each if each[loader] != min(other[loader] for other in counts)
-        }
+        uneven = {loader for loader in set().union(*counts) if len({each[loader] for each in counts}) > 1}
         is_users_choice = any(uneven & tally.own_shares for tally in tallies.values())
         if differ and uneven:
             what = (
