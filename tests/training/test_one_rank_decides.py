@@ -164,7 +164,7 @@ def test_logged_values_count_each_real_batch_once(hardware, base):
         assert getattr(model, "read_alone", 9.5) == 9.5
         expected = {"row_epoch": 9.5, "count_epoch": 20, "top_epoch": 19, "only 1": 2.5, "only 2": 12.5, "metric": 9.5}
         assert {name: logger.column(name)[0] for name in expected} == expected
-        assert logger.column("rank") == [pytest.approx((1 * 6 + 2 * 14) / 20)]  # weighted by the ranks' samples
+        assert logger.column("rank") == [1.5]  # the shares are the user's own, so the ranks with data count alike
         assert not logger.column("only 0")
 
     hardware.run(3, check)
