@@ -309,6 +309,9 @@ def test_flattened_rows_that_leave_our_sight_get_a_warning_unless_they_are_cut_b
     assert not warned
 
 
+TRACES_ALL = torch.__version__ >= "2.7"  # torch 2.6 leaves its graph at a tensor subclass
+
+
 def with_gradient(rows):
     rows = rows.detach()
     rows.requires_grad = True
@@ -329,7 +332,7 @@ def with_gradient(rows):
             lambda rows: PARTS[2] @ rows[:8].T,
             lambda rows: torch.ones(8, 2).mul_(rows)[:-1],
         ),
-        lambda rows: torch.compile(lambda each: each.softmax(1).sum(), backend="eager", fullgraph=True)(rows),
+        lambda rows: torch.compile(lambda each: each.softmax(1).sum(), backend="eager", fullgraph=TRACES_ALL)(rows),
         lambda rows: torchmetrics.functional.auroc(rows[:, 0], (rows[:, 1] % 2 > 1).long(), "binary"),
         lambda rows: torchmetrics.SpearmanCorrCoef(num_outputs=2)(rows, rows.sin()),
     ],
