@@ -7,7 +7,7 @@ ranks have loaded, use `fingerprint.py`, which reads every sample and ignores th
 import functools
 import hashlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -41,9 +41,14 @@ def dataset_digest(dataset: Any) -> str | None:
 
 def weights_digest(module: nn.Module) -> str | None:
     """Digest some elements of each parameter and buffer. If any is sharded, all ranks must call this."""
-    tensors = [each.data for each in itertools.chain(module.parameters(), module.buffers()) if not is_lazy(each)]
-    plain = (each for each in map(whole, tensors) if type(each) is Tensor and not each.is_quantized)
-    return digest("".join(filter(None, map(digest, plain))))
+    return digest("".join(filter(None, tensor_digests(module, whole).values())))
+
+
+def tensor_digests(module: nn.Module, read: Callable[[Tensor], Tensor] = lambda data: data) -> dict[str, str | None]:
+    """Digest each parameter and buffer, by name. A sharded one is left out, unless `read` makes it whole."""
+    named = itertools.chain(module.named_parameters(), module.named_buffers())
+    tensors = ((name, read(tensor.data)) for name, tensor in named if not is_lazy(tensor))
+    return {name: digest(each) for name, each in tensors if type(each) is Tensor and not each.is_quantized}
 
 
 def stored_columns(dataset: Any, with_frames: bool, depth: int = 4) -> Iterator[Any]:

@@ -20,6 +20,7 @@ from lightning_distplug.compat.tensor_subclasses import as_plain_tensors
 from lightning_distplug.evaluation.operations import (
     JOINS,
     RESHAPES,
+    index_of_first_dim,
     indexes_first_dim,
     keeps_rows_in_place,
     name_of,
@@ -122,7 +123,7 @@ def _apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
     with as_plain_tensors():
         result = func(*args, **kwargs)
         if name == "__getitem__" and args[0] is rows and rows_dim == 0:
-            index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
+            index = index_of_first_dim(args[1])
             _refuse_cutting_padding(index, len(rows), layout)
             _refuse_index_by_rank(index, rows)
         elif name in _PRODUCTS:
@@ -185,6 +186,8 @@ def _are_shifted(rows: MergedRows) -> bool:
 
 
 def _refuse_index_by_rank(index: Any, rows: MergedRows) -> None:
+    if not _are_shifted(rows):  # asked first, since reading an index tensor makes the host wait for the device
+        return
     layout = rows.layout_of_ranks
     own = layout.counts[layout.rank]
     by_rank = range(layout.rank * own, (layout.rank + 1) * own)
@@ -192,7 +195,7 @@ def _refuse_index_by_rank(index: Any, rows: MergedRows) -> None:
         is_by_rank = index.shape == (own,) and index.tolist() == list(by_rank)
     else:
         is_by_rank = isinstance(index, slice) and (index.start, index.stop) == (by_rank.start, by_rank.stop)
-    if is_by_rank and _are_shifted(rows):
+    if is_by_rank:
         raise layout.refusal(f"{_OWN_ROWS} {_OTHERWISE}")
 
 

@@ -32,8 +32,12 @@ def keeps_rows_in_place(name: str) -> bool:
     return any(torch.Tag.pointwise in overload.tags for overload in overloads)
 
 
+def index_of_first_dim(index: Any) -> Any:
+    return index[0] if isinstance(index, tuple) and index else index
+
+
 def indexes_first_dim(index: Any) -> bool:
-    first = index[0] if isinstance(index, tuple) and index else index
+    first = index_of_first_dim(index)
     return first is not Ellipsis and not (isinstance(first, slice) and first == slice(None))
 
 

@@ -68,12 +68,13 @@ def test_pytorch_forecasting_predicts_one_devices_rows_and_files(tmp_path):
     assert run_ranks(3, predict, deadline=300) == [oracle] * 3
 
 
-def test_litdata_keeps_every_sample_or_asks(tmp_path):
+@pytest.mark.parametrize("count", [23, 24])
+def test_litdata_keeps_every_sample_or_asks(tmp_path, count):
     def write():
         from litdata.streaming import Cache
 
         cache = Cache(str(tmp_path), chunk_size=3)
-        for index in range(24):
+        for index in range(count):
             cache[index] = {"id": index}
         cache.done()
         cache.merge()
@@ -89,7 +90,8 @@ def test_litdata_keeps_every_sample_or_asks(tmp_path):
         for options in ({}, {"drop_last": True}):
             with pytest.raises(Exception, match=r"would lose samples.*drop_last=False.*exact_eval=False"):
                 read(loader(**options))
-        return read(loader(drop_last=False)), read(loader(batch_size=4))
+        # Only 24 samples fill whole batches of four on every rank, so that the default loses none.
+        return read(loader(drop_last=False)), read(loader(4, drop_last=None if count == 24 else False))
 
     run_ranks(1, write, backend=None, deadline=300)
-    assert run_ranks(3, run, deadline=300)[0] == ((list(range(24)), []),) * 2
+    assert run_ranks(3, run, deadline=300)[0] == ((list(range(count)), []),) * 2

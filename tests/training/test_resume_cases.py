@@ -22,6 +22,7 @@ from torchmetrics.classification import BinaryAUROC
 
 import lightning_distplug as dp
 from lightning_distplug.training.resume.checkpoint import KEY, place_in, saved_state
+from tests.evaluation.scoring import warnings_given
 from tests.ranks import run_ranks
 from tests.training.support import ROWS, Model, Stream, loss_of, make_optimizer, make_trainer, numbers, weights
 
@@ -449,10 +450,9 @@ def test_a_resume_names_what_the_end_hooks_of_a_stop_did_to_the_weights(tmp_path
                 self.net[0].bias.data *= 0.5
 
     def run(resume=None, **options):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+        with warnings_given() as warned:
             trainer = fit(model := Shrinks(), shuffled(), resume, validation=DataLoader(ROWS[:2]), **options)
-        return trainer, weights(model), [str(each.message) for each in caught if "mid-epoch" in str(each.message)]
+        return trainer, weights(model), [each for each in warned if "mid-epoch" in each]
 
     def check():
         stop = LambdaCallback(on_train_batch_start=lambda trainer, _, __, at: setattr(trainer, "should_stop", at == 1))

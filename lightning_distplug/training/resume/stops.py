@@ -9,17 +9,14 @@ A fit that `EarlyStopping` has ended stays ended, as long as it is run again wit
 """
 
 import copy
-import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
 from lightning.pytorch.utilities import rank_zero_warn
-from torch import Tensor
-from torch.nn.parameter import is_lazy
 
 from lightning_distplug.compat.namespaces import is_lightning
-from lightning_distplug.data.digests import digest
+from lightning_distplug.data.digests import tensor_digests
 
 _NO_SETTINGS = "params", "param_names"
 _LIMITS = "max_epochs", "min_epochs", "max_steps", "min_steps"
@@ -45,12 +42,12 @@ class Stop(NamedTuple):
     """How things stood before Lightning began to end the fit."""
 
     schedules: dict[str, Any]  # a copy of what a validation or an epoch's end moves on
-    digests: dict[str, str | None]  # of the module's parameters and buffers
+    digests: dict[str, str | None]  # of the module's tensors; not of sharded ones, since a rank may save alone
 
     @classmethod
     def now(cls, trainer: pl.Trainer) -> "Stop":
         schedules = {key: copy.deepcopy(owner.state_dict()) for key, owner in _schedules(trainer).items()}
-        return cls(schedules, _digests(trainer))
+        return cls(schedules, tensor_digests(trainer.lightning_module))
 
     def changed_schedules(self, trainer: pl.Trainer) -> dict[str, Any]:
         """Return the earlier state of those that have moved since."""
@@ -59,15 +56,8 @@ class Stop(NamedTuple):
         return {key: state for key, state in earlier.items() if repr(owners[key].state_dict()) != repr(state)}
 
     def changed_tensors(self, trainer: pl.Trainer) -> list[str]:
-        return [name for name, now in _digests(trainer).items() if self.digests.get(name, now) != now]
-
-
-def _digests(trainer: pl.Trainer) -> dict[str, str | None]:
-    """Sharded tensors are left out, since one rank may have to do this alone."""
-    module = trainer.lightning_module
-    named = itertools.chain(module.named_parameters(), module.named_buffers())
-    tensors = {name: tensor.data for name, tensor in named if not is_lazy(tensor)}
-    return {name: digest(each) for name, each in tensors.items() if type(each) is Tensor and not each.is_quantized}
+        digests = tensor_digests(trainer.lightning_module)
+        return [name for name, now in digests.items() if self.digests.get(name, now) != now]
 
 
 def warn_of_changed_tensors(names: list[str]) -> None:
