@@ -30,6 +30,7 @@ from lightning_distplug.evaluation.passes import EvaluationPass
 from lightning_distplug.evaluation.predictions import Predictions
 from lightning_distplug.evaluation.random_state import realign
 from lightning_distplug.evaluation.same_samples import SameSamples
+from lightning_distplug.evaluation.zipped_lists import LOST_ROWS, ZippedLists
 from lightning_distplug.lockstep.calls import Calls
 from lightning_distplug.lockstep.heartbeat import Heartbeat
 from lightning_distplug.lockstep.layers import Layers
@@ -57,6 +58,7 @@ class ExactEvaluation:
     same_samples: SameSamples
     _calls: Calls
     _stand_ins: StandIns
+    _zipped_lists: ZippedLists
     _random_before: list[dict[str, int]]
 
     def __init__(self, groups: Groups, signals: Signals, options: EvaluationOptions, loop: ObservedLoop) -> None:
@@ -134,6 +136,7 @@ class ExactEvaluation:
         self._points, self._stand_ins, self._runs = points, StandIns(loop.trainer), self._runs + 1
         self.same_samples = self._new_same_samples([], is_sequential=True)
         self._calls = Calls(points, self, self._until_run_ends, self._groups)
+        self._zipped_lists = ZippedLists()
         self._peers.align_random_state()
         if self._groups.is_sharded and self._channel.peers:
             self._layers = Layers(points)
@@ -158,16 +161,23 @@ class ExactEvaluation:
                 points.pass_on(error)
                 raise
             else:
-                points.wait_for_all()
+                lost_rows = points.wait_for_all(content=self._zipped_lists.lost_rows)
                 self._reshard()
+                if any(lost_rows.values()):
+                    raise CollectiveError(LOST_ROWS)
                 self._warn_of_gathered_objects()
             finally:
                 points.position, self._batch = SyncPosition(Stage.AFTER_STEPS), None
                 make_all_plain()
 
+    @property
+    def _lacks_stocks_padding(self) -> bool:
+        is_uneven = any(part.shard is not None and not part.is_even for part in self._assignment.parts)
+        return is_uneven and not self._loop.trainer.predicting
+
     def _warn_of_gathered_objects(self) -> None:
-        lack_padding = any(part.shard is not None and not part.is_even for part in self._assignment.parts)
-        if self._calls.hooks_gathered_objects and lack_padding and not self._loop.trainer.predicting:
+        """`ZippedLists` cannot follow arrays, tensors or copies of the lists."""
+        if self._calls.hooks_gathered_objects and self._lacks_stocks_padding:
             self._warn(
                 "A hook has gathered objects with torch.distributed. Exact evaluation does not pad the data, so the "
                 "ranks' lists of results may differ in length, and interleaving them with `zip` would lose the last "
@@ -288,6 +298,8 @@ class ExactEvaluation:
             realign(self._random, self._channel, self._random_before)
         if self._predictions is not None:
             self._predictions.join([each for _, each in reports.values()])
+        if self._lacks_stocks_padding:
+            self._until_run_ends.enter_context(self._zipped_lists.watching())
 
     def epoch_end_hooks(self) -> AbstractContextManager[None]:
         assert self._values is not None

@@ -211,19 +211,6 @@ def test_flattened_rows_can_be_sent_on_and_are_plain_after_the_evaluation():
     assert run_ranks(2, check) == [(torch.Tensor, {}, 10, [110] * 4)] * 2
 
 
-def test_gathered_objects_get_a_warning_if_the_data_does_not_divide():
-    def zipped(module, kept):
-        dist.all_gather_object(lists := [None, None], torch.cat(kept).tolist())
-        return [row for rows in zip(*lists, strict=False) for row in rows]
-
-    def is_told(count):
-        with warnings_given() as warned:
-            result_of(own_rows, zipped, count)
-        return ["`zip`" in each and "GatherOutputs" in each for each in warned]
-
-    assert run_ranks(2, lambda: (is_told(11), is_told(12)))[0] == ([True], [])
-
-
 PARTS = [torch.arange(rank, 8, 3)[:, None] * 1.0 + torch.tensor([0, 0.5]) for rank in range(3)]  # 3, 3 and 2 rows
 ROWS, IN_ORDER = torch.cat(PARTS), torch.arange(8)[:, None] + torch.tensor([0, 0.5])
 
