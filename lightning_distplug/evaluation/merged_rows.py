@@ -5,6 +5,7 @@ code that computes a position in them from stock DDP's equal shares: where the p
 """
 
 import copy
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -29,6 +30,7 @@ from lightning_distplug.evaluation.operations import (
 
 _PRODUCTS = {"matmul", "__matmul__", "__rmatmul__", "mm", "einsum", "inner", "cdist"}
 _TRANSPOSITIONS = {"t", "T", "mT", "transpose"}
+_LAYERS = re.compile(r"linear|embedding|conv\dd|\w+_pool\dd|(batch|layer|group|rms)_norm|dropout|\w*elu|silu")
 _ESCAPES = {"numpy", "tolist", "__array__"}
 
 _ALIVE: "WeakValueDictionary[int, MergedRows]" = WeakValueDictionary()  # by id, since tensors compare by element
@@ -136,15 +138,19 @@ def _apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
             return result
         if name in _TRANSPOSITIONS and rows.ndim == 2:
             return MergedRows.of(result, layout, 1 - rows_dim)
-        is_by_row = args[:1] and args[0] is rows and _works_along_later_dim(name, args, kwargs, result)
+        is_by_row = args[:1] and args[0] is rows and _works_row_by_row(name, args, kwargs, result)
         is_still_rows = is_by_row or _still_has_the_rows(name, result, rows)
         return MergedRows.of(result, layout, rows_dim) if is_still_rows else result
 
 
-def _works_along_later_dim(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Tensor) -> bool:
-    """Return whether the operation treats each row by itself, as `rows[:, 0]` and `rows.argmax(1)` do."""
+def _works_row_by_row(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Tensor) -> bool:
+    """Return whether the operation treats each row by itself, as `rows[:, 0]`, `rows.argmax(1)` and layers do."""
     rows = args[0]
-    if rows.rows_dim or rows.ndim < 2 or result.shape[:1] != rows.shape[:1]:
+    if rows.rows_dim or result.shape[:1] != rows.shape[:1]:
+        return False
+    if _LAYERS.fullmatch(name):
+        return True
+    if rows.ndim < 2:
         return False
     if name == "__getitem__":
         return not indexes_first_dim(args[1])

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import torchmetrics
+from torch import nn
 from torch.utils.data import DataLoader
 
 import lightning_distplug as dp
@@ -261,6 +262,16 @@ def test_what_an_uneven_result_refuses(read):
         read(uneven())
 
 
+def through_layers(rows):
+    torch.manual_seed(0)
+    head = nn.Sequential(
+        *(nn.Linear(2, 16), nn.GELU(), nn.LayerNorm(16), nn.Unflatten(1, (1, 4, 4)), nn.Conv2d(1, 2, 1)),
+        *(nn.BatchNorm2d(2), nn.ReLU(inplace=True), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1), nn.Flatten()),
+        *(nn.Dropout(), nn.SiLU()),
+    )
+    return head(rows)
+
+
 @pytest.mark.parametrize(
     ("read", "advice"),
     [
@@ -269,6 +280,8 @@ def test_what_an_uneven_result_refuses(read):
         (lambda rows: torch.cat([ROWS, rows])[:-1], r"len\(dataset\)"),
         (lambda rows: rows.softmax(-1).argmax(dim=1)[:-1], r"len\(dataset\)"),
         (lambda rows: rows[:, 1][:-1], r"len\(dataset\)"),
+        (lambda rows: through_layers(rows)[:-1], r"len\(dataset\)"),
+        (lambda rows: nn.Embedding(8, 3)(rows[:, 0].long())[4:6], "with_offset"),
         (lambda rows: rows[4:6], "with_offset"),
         (lambda rows: rows[torch.arange(2) + 4], "with_offset"),
         (lambda rows: torch.cdist(PARTS[2], rows), r"with_offset.*something else.*len\(dataset\)"),
@@ -312,6 +325,10 @@ def with_gradient(rows):
         *(lambda rows: rows[:8], lambda rows: rows[:3], lambda rows: rows[:, :-1], lambda rows: rows[:8][:-1]),
         *(lambda rows: rows @ rows.T, lambda rows: rows @ torch.ones(2, 5), lambda rows: rows.sort(0).values[:-1]),
         *(lambda rows: rows.clone().add_(1), lambda rows: rows.numpy(), lambda rows: f"{rows.mean():.2f}" == "3.75"),
+        *(
+            through_layers,
+            lambda rows: torch.autograd.grad(through_layers(leaf := rows.clone().requires_grad_()).sum(), leaf),
+        ),
         *(list, copy.deepcopy, with_gradient, dp.gather, lambda rows: pickle.loads(pickle.dumps(rows))[:-1]),
         lambda rows: copy.deepcopy(torch.nn.Parameter(rows.clone())).requires_grad,
         *(
