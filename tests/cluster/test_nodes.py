@@ -111,6 +111,8 @@ def test_the_trainer_takes_its_devices_and_nodes_from_torchrun_and_refuses_other
     [("forked", signal.SIGTERM), exhaustive("forked", signal.SIGKILL), exhaustive("interpreters", signal.SIGTERM)],
 )
 def test_a_node_joins_a_torchrun_job_and_leaves_again(tmp_path, workers, leaving):
+    if leaving == signal.SIGTERM and torch.__version__ < "2.8":
+        pytest.skip("an older torchrun closes the job's rendezvous when it gets SIGTERM")
     out, port = tmp_path / "out", free_port()
 
     def agent(node, ranks):

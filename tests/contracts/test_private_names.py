@@ -27,6 +27,7 @@ OTHER_LIBRARIES = ["torchmetrics", *(f"torch.{part}" for part in ("autograd", "d
 
 # Lightning 2.5.0 lacks these, and our code works without them. They must be there from 2.6 on.
 NEWER_THAN_THE_OLDEST = {"_broadcast_sigterm_tensor", "_last_val_time", "_val_check_time_interval"}
+NEWER_THAN_THE_OLDEST_TORCH = {"_fsdp_param_groups"}  # the same for torch, from 2.13 on
 
 
 def folder_of(package):
@@ -72,7 +73,9 @@ def missing(uses, lightning):
 def test_each_private_name_that_we_rely_on_exists(distribution):
     uses, lightning = source.uses_in(our_trees()), lightning_in(distribution)
     assert len({use.name for use in uses} & lightning.names) > 80  # or the search has stopped finding them
-    excused = NEWER_THAN_THE_OLDEST if Version(importlib.metadata.version(distribution)) < Version("2.6") else ()
+    excused = NEWER_THAN_THE_OLDEST if Version(importlib.metadata.version(distribution)) < Version("2.6") else set()
+    if torch.__version__ < "2.13":
+        excused = excused | NEWER_THAN_THE_OLDEST_TORCH
     assert [use for use in missing(uses, lightning) if use.name not in excused] == []
 
 

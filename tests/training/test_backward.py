@@ -1,6 +1,7 @@
 """What happens in and around the backward pass: constant losses, line searches, failures and unused parameters."""
 
 import functools
+import warnings
 
 import lightning.pytorch as pl
 import pytest
@@ -80,7 +81,8 @@ class Probing(Model):
 
 def test_a_loss_that_reaches_no_parameter_has_its_backward_pass_and_hooks_as_under_stock():
     def fit(strategy, bad):
-        with pytest.warns() as caught:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             make_trainer(strategy, **OWN_DATA).fit(model := Probing(bad=bad), own_loader([16, 16]))
         assert not any("returned `None`" in str(each.message) for each in caught)
         return weights(model), model.probe.grad, model.hooks
