@@ -13,6 +13,7 @@ from lightning_distplug.collectives.channel import Channel
 from lightning_distplug.collectives.participants import among
 from lightning_distplug.compat.loops import ObservedEvaluationLoop, ObservedLoop, ObservedPredictionLoop
 from lightning_distplug.compat.metrics import fingerprinted_metrics, forget_results, row_types, type_empty_states
+from lightning_distplug.compat.object_gathers import ObjectGathers
 from lightning_distplug.compat.sharded import live_units, reshard, watching_gathers
 from lightning_distplug.compat.trainer_state import run_store, shards_data, strategy_timeout
 from lightning_distplug.component import Groups
@@ -299,7 +300,7 @@ class ExactEvaluation:
         if self._predictions is not None:
             self._predictions.join([each for _, each in reports.values()])
         if self._lacks_stocks_padding:
-            self._until_run_ends.enter_context(self._zipped_lists.watching())
+            self._calls.object_gathers = ObjectGathers(self._zipped_lists.marked)
 
     def epoch_end_hooks(self) -> AbstractContextManager[None]:
         assert self._values is not None

@@ -6,22 +6,9 @@ apart only afterwards: `zip` never finishes reading the longer lists.
 """
 
 import functools
-import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakSet
-
-import torch.distributed as dist
-
-from lightning_distplug.compat.patches import Patch
-
-_OUTPUT_PARAMETERS = {"all_gather_object": "object_list", "gather_object": "object_gather_list"}
-_GATHERS_OF_OBJECTS = Patch(
-    "`all_gather_object` and `gather_object` of `torch.distributed`",
-    "the end hooks of an evaluation on uneven data",
-    "Code that interleaves the ranks' lists counts on stock DDP's padding, and must not lose rows silently.",
-)
 
 LOST_ROWS = (
     "A hook has gathered a list from each rank, and has read the lists side by side, as `zip` does. Exact evaluation "
@@ -35,43 +22,23 @@ class ZippedLists:
     """Watches the lists of unequal lengths that are gathered in one run of an evaluation."""
 
     def __init__(self) -> None:
-        self._is_watching = False
         self._left_behind: set[_Reader] = set()
 
     @property
     def lost_rows(self) -> bool:
         return bool(self._left_behind)
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for name, parameter in _OUTPUT_PARAMETERS.items():
-                stack.enter_context(_GATHERS_OF_OBJECTS.wrap(dist, name, functools.partial(self._watched, parameter)))
-            self._is_watching = True
-            stack.callback(setattr, self, "_is_watching", False)  # a hook may have imported our wrapper by name
-            yield
-
-    def _watched(self, parameter: str, gather: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(gather)
-        def watched(*args: Any, **kwargs: Any) -> None:
-            gather(*args, **kwargs)
-            parts = inspect.signature(gather).bind(*args, **kwargs).arguments.get(parameter)
-            if self._is_watching and parts:
-                parts[:] = self._marked(parts)
-
-        return watched
-
-    def _marked(self, parts: list[Any]) -> list[Any]:
+    def marked(self, parts: list[Any]) -> list[Any]:
         """Return each rank's part, with the lists marked that differ in length. They may lie in tuples and dicts."""
         kinds = set(map(type, parts))
         if kinds == {list} and len(set(map(len, parts))) > 1:
             unstarted = WeakSet[_Reader]()
             return [_RanksList.of(part, unstarted, self._left_behind) for part in parts]
         if kinds == {tuple} and len(set(map(len, parts))) == 1 and parts[0]:
-            return list(zip(*(self._marked(list(column)) for column in zip(*parts, strict=True)), strict=True))
+            return list(zip(*(self.marked(list(column)) for column in zip(*parts, strict=True)), strict=True))
         if kinds == {dict} and all(part.keys() == parts[0].keys() for part in parts):
             for key in parts[0]:
-                for part, value in zip(parts, self._marked([part[key] for part in parts]), strict=True):
+                for part, value in zip(parts, self.marked([part[key] for part in parts]), strict=True):
                     part[key] = value
         return parts
 

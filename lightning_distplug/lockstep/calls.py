@@ -15,7 +15,8 @@ from typing import Any, Protocol
 from lightning_distplug.collectives.agreement import CollectiveError, require_same
 from lightning_distplug.collectives.group import Group, membership, name_ranks
 from lightning_distplug.collectives.participants import Kind
-from lightning_distplug.compat.raw_calls import BATCH_OF_PAIRS, describe, is_pairwise, watching_raw_calls
+from lightning_distplug.compat.object_gathers import ObjectGathers
+from lightning_distplug.compat.raw_calls import BATCH_OF_PAIRS, describe, is_pairwise, tensors_in, watching_raw_calls
 from lightning_distplug.compat.sharded import own_collective_count
 from lightning_distplug.component import Groups
 from lightning_distplug.lockstep.sync_points import Stage, SyncPoints, SyncPosition
@@ -54,6 +55,7 @@ class Calls:
         self.loaders_that_gather: set[int] = set()  # their steps may count on equal batch sizes
         self.loaders_that_need_every_rank: set[int] = set()
         self.hooks_gathered_objects = False  # with torch's own calls, after the steps
+        self.object_gathers: ObjectGathers | None = None  # set it to change what those calls return
         self._moved_data = False
         self._count_before_steps = 0
         self._stood_in_at: tuple[int, int] | None = None
@@ -126,7 +128,10 @@ class Calls:
             is_for_pairs and (not points.among_steps or self._pairs_allowed_at == points.position)
         ):
             return
-        self._announce(group, describe(name, args), True)
+        description = describe(name, args)
+        self._announce(group, description, True)
+        if self.object_gathers is not None and _GATHERS_OBJECTS.match(description):
+            self._until_run_ends.enter_context(self.object_gathers.changing(list(tensors_in(args[0]))))
         if is_for_pairs:
             self._pairs_allowed_at = points.position
 

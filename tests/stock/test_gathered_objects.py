@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import gather_object
 
+from lightning_distplug.compat.patches import patched
 from tests.evaluation.scoring import warnings_given
 from tests.ranks import run_ranks
 from tests.stock.test_gathers_on_uneven_data import own_rows, result_of
@@ -22,7 +24,7 @@ def on_all_ranks(own):
 
 def on_rank_zero(own):
     parts = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
-    dist.gather_object(obj=own, object_gather_list=parts)
+    gather_object(obj=own, object_gather_list=parts)
     return parts or []
 
 
@@ -91,21 +93,32 @@ def test_code_that_reads_the_lists_whole_gets_each_row_once(ranks, count):
     run_ranks(ranks, check)
 
 
-def test_lists_are_plain_if_equally_long_or_copied_and_torchs_functions_come_back():
+def test_lists_are_plain_if_they_are_equally_long_or_copied():
     def types(parts):
         return {type(part) for part in parts}
 
     def check():
-        before = dist.all_gather_object, dist.gather_object
         assert rows_of(lambda own: on_all_ranks(own[:2]), types, 11) == {list}
         for copied in copy.deepcopy, lambda parts: pickle.loads(pickle.dumps(parts)):
             assert types(rows_of(on_all_ranks, copied, 11)) == {list}
-        assert (dist.all_gather_object, dist.gather_object) == before
-        imported_in_a_hook = result_of(own_rows, lambda *_: dist.all_gather_object, 11)
-        imported_in_a_hook(parts := [None, None], [0] * dist.get_rank())
-        assert types(parts) == {list}
+        assert types(on_all_ranks([0] * dist.get_rank())) == {list}
+        assert not patched()
 
     run_ranks(2, check)
+
+
+def test_other_objects_and_plain_bytes_arrive_as_under_stock():
+    def exchange(module, kept):
+        rank = dist.get_rank()
+        dist.all_gather(
+            received := [torch.empty(2, dtype=torch.uint8) for _ in range(2)], torch.tensor([rank, 7]).byte()
+        )
+        dist.broadcast_object_list(sent := [[rank] * 3, "text"], src=1)
+        objects = [None, (), {}, "x" * 100 * rank, {rank: [rank]}, (rank,) * rank, [rank] if rank else None]
+        return torch.cat(received).tolist(), sent, [on_all_ranks(each) for each in objects]
+
+    for ours, stock in run_ranks(2, lambda: [result_of(own_rows, exchange, 11, each) for each in ("distplug", "ddp")]):
+        assert ours == stock
 
 
 def test_arrays_that_we_cannot_follow_get_a_warning_if_the_data_does_not_divide():
