@@ -1,6 +1,7 @@
 """Augmentation in loader workers goes on after a resume as in the unbroken run, and never repeats its draws."""
 
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, Subset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lightning_distplug as dp
+from lightning_distplug.training.feeding.worker_draws import WorkerStates
 from lightning_distplug.training.resume.checkpoint import KEY
 from tests.marks import exhaustive
 from tests.ranks import run_ranks
@@ -188,3 +190,12 @@ def test_other_workers_another_seed_and_an_older_checkpoint_get_new_draws(tmp_pa
             assert len(rows) == 6 and not {row[0] for row in rows} & {row[0] for row in whole}
 
     run_ranks(1, check)
+
+
+def test_workers_report_no_random_states_without_exact_resume():
+    def reports(exact_resume):
+        with mock.patch.object(WorkerStates, "arrived", autospec=True, side_effect=WorkerStates.arrived) as arrived:
+            rows = rows_of(augmented(workers=1), strategy=dp.DistPlugStrategy(exact_resume=exact_resume), max_epochs=1)
+        return arrived.call_count, len(rows)
+
+    assert run_ranks(1, lambda: (reports(True), reports(False))) == [((10, 10), (0, 10))]

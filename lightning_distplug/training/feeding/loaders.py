@@ -36,7 +36,7 @@ class Loaders:
         self._trainer, self._channel, self._data, self.options = trainer, channel, data, options
         self.exact = GlobalBatchFeed(trainer, channel, data, options) if options.exact else None
         self.passes: Sequence[Any] = []
-        self.streams = StreamChoice(trainer, channel, data, options.shard_streams, self.exact)
+        self.streams = StreamChoice(trainer, channel, data, options, self.exact)
         self._given: list[Any] = []  # the loaders that the passes were made for
         self.is_held = self.are_shared_out = self.has_exact_length = False
         self._known_splits: Sequence[bool] | None = None

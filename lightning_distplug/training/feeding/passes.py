@@ -75,7 +75,7 @@ class _Running(itertools.chain):  # type: ignore[type-arg]
 
 
 class LoaderPass(BasePass):
-    """A pass over one whole loader.
+    """A pass over one whole loader. With `follows_workers`, its workers report their random states, for a resume.
 
     Attributes:
         random: The global generators, and those that the loader, its samplers and its dataset hold.
@@ -84,7 +84,7 @@ class LoaderPass(BasePass):
             yields no batch.
     """
 
-    def __init__(self, loader: Any, shows_progress: bool) -> None:
+    def __init__(self, loader: Any, shows_progress: bool, follows_workers: bool = True) -> None:
         self.loader, self._shows_progress = loader, shows_progress
         samplers = list(samplers_in(index_sampler(loader))) if is_indexed(loader) else []
         parts = [loader, *with_inner_datasets(getattr(loader, "__dict__", {}).get("dataset")), *samplers]
@@ -101,7 +101,8 @@ class LoaderPass(BasePass):
         self._shows_indices = bool(samplers) and type(loader).__iter__ is DataLoader.__iter__
         # We must know which worker a batch is from, and when persistent ones begin a new pass.
         is_in_turn = self._shows_indices or (bool(samplers) and is_torchdatas(loader) and not _keeps_workers(loader))
-        self._follows_workers = is_in_turn and not self._goes_by_state and getattr(loader, "in_order", True)
+        can_follow = is_in_turn and not self._goes_by_state and getattr(loader, "in_order", True)
+        self._follows_workers = follows_workers and can_follow
         self._workers: WorkerStates | None = None
         self._dealer = next((part for part in parts if isinstance(part, DistributedSampler)), None)
         self._at = LoaderPosition.at_start([])

@@ -21,6 +21,7 @@ from lightning_distplug.data.streams import starts_alike
 from lightning_distplug.training.feeding.global_batches import GlobalBatchFeed
 from lightning_distplug.training.feeding.passes import BasePass, LoaderPass
 from lightning_distplug.training.feeding.split_streams import CuttingCollate, SplitPass, mark_of
+from lightning_distplug.training.options import TrainingOptions
 
 
 class _WatchedPass(BasePass):
@@ -67,11 +68,11 @@ class StreamChoice:
         trainer: pl.Trainer,
         channel: Channel,
         data: Channel,
-        shard_streams: bool | None,
+        options: TrainingOptions,
         exact: GlobalBatchFeed | None,
     ) -> None:
         self._trainer, self._channel, self._data = trainer, channel, data
-        self._shard_streams, self._exact = shard_streams, exact
+        self._shard_streams, self._exact_resume, self._exact = options.shard_streams, options.exact_resume, exact
         self.collate: CuttingCollate | None = None
         self.is_provisional = False
         self._private: dict[int, PrivateState] = {}  # by the loader's place; a reloaded stream goes on with its state
@@ -180,7 +181,8 @@ class StreamChoice:
         return collate
 
     def _whole(self, loader: Any) -> LoaderPass:
-        return LoaderPass(loader, self._trainer.is_global_zero and self._trainer.progress_bar_callback is not None)
+        shows_progress = self._trainer.is_global_zero and self._trainer.progress_bar_callback is not None
+        return LoaderPass(loader, shows_progress, follows_workers=self._exact_resume)
 
 
 def _starts_late(loader: Any) -> bool:
