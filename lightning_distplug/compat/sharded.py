@@ -183,22 +183,29 @@ def gathering_in_bfloat16(units: Iterable[Unit]) -> Iterator[None]:
     """Give float32 units a `MixedPrecisionPolicy` for a while. `fully_shard` itself can only set one for good."""
     from torch.distributed.fsdp import MixedPrecisionPolicy
 
-    before = {unit: unit.mp_policy for unit in units}
-    for unit in before:
-        _set_policy(unit, MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32))
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    before = {unit: _policies(unit) for unit in units}
+    for unit, policies in before.items():
+        _set_policies(unit, [(holder, policy) for holder, _ in policies])
         # FSDP leaves these unset in a frozen unit, whose gradients would have the wrong dtype once it is unfrozen.
         unit._orig_dtype = unit._reduce_dtype = torch.float32
     try:
         yield
     finally:
-        for unit, policy in before.items():
-            _set_policy(unit, policy)
+        for unit, policies in before.items():
+            _set_policies(unit, policies)
 
 
-def _set_policy(unit: Unit, policy: Any) -> None:
+def _policies(unit: Unit) -> list[tuple[Any, Any]]:
+    """Return each holder of a policy, with that policy. torch 2.13 reads the unit's, and 2.16 each parameter's."""
+    return [(holder, holder.mp_policy) for holder in (unit, *unit.fsdp_params) if hasattr(holder, "mp_policy")]
+
+
+def _set_policies(unit: Unit, policies: list[tuple[Any, Any]]) -> None:
     unit.wait_for_unshard()
     unit._to_sharded()
-    unit.mp_policy = policy
+    for holder, policy in policies:
+        holder.mp_policy = policy
     unit._init_mp_dtypes()
     for each in unit.fsdp_params:  # FSDP makes these once, in the dtype of the first gather
         each.all_gather_outputs = []
