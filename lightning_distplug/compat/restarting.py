@@ -118,4 +118,6 @@ def collectives_have_succeeded(device: torch.device) -> bool:
 
 
 def _error_of(group: dist.ProcessGroup, device: torch.device) -> str:
-    return group._get_backend(device).get_error().name
+    backend = group._get_backend(device)
+    # In torch 2.16 a backend that keeps no record of errors says that it has had none.
+    return backend.get_error().name if backend.name() == "nccl" else "UNKNOWN"
