@@ -70,7 +70,8 @@ def describe(name: str, args: tuple[Any, ...]) -> str:
     if _SIZES_MAY_DIFFER.search(name) or not args:
         return name
     # Only the destination of a gather has outputs.
-    shapes = [f"{tuple(tensor.shape)} {tensor.dtype}" for tensor in tensors_in(args[1 if name == "gather" else 0])]
+    shared = args[1 if name.startswith("gather") else 0]
+    shapes = [f"{tuple(tensor.shape)} {tensor.dtype}" for tensor in tensors_in(shared)]
     return f"{name} of {', '.join(dict.fromkeys(shapes))}".replace("torch.", "") if shapes else name
 
 

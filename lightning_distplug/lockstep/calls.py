@@ -16,7 +16,7 @@ from lightning_distplug.collectives.agreement import CollectiveError, require_sa
 from lightning_distplug.collectives.group import Group, membership, name_ranks
 from lightning_distplug.collectives.participants import Kind
 from lightning_distplug.compat.object_gathers import ObjectGathers
-from lightning_distplug.compat.raw_calls import BATCH_OF_PAIRS, describe, is_pairwise, tensors_in, watching_raw_calls
+from lightning_distplug.compat.raw_calls import BATCH_OF_PAIRS, describe, is_pairwise, watching_raw_calls
 from lightning_distplug.compat.sharded import own_collective_count
 from lightning_distplug.component import Groups
 from lightning_distplug.lockstep.sync_points import Stage, SyncPoints, SyncPosition
@@ -31,7 +31,7 @@ _STEP = "a step"
 _AMONG_REAL_STEPS = "between ranks with a batch"
 _SCALARS = "scalars"  # `self.all_gather` of single numbers, for which the sizes of the batches do not matter
 _NEED_EVERY_RANK = ("gather", _SCALARS, "metric")
-_GATHERS_OBJECTS = re.compile(r"(all_?)?gather of \(\d+,\) uint8")  # as torch sends their pickles
+_GATHERS_OBJECTS = re.compile(r"(all_?)?gather(_single)? of \(\d+,\) uint8")  # as torch sends their pickles
 _MOVES_ROWS = re.compile(rf"gather|shuffle|all_?to_?all|{BATCH_OF_PAIRS}")
 
 # The group's ranks, or `None` for all; the call's kind, or torch's method with its shapes; whether it is torch's.
@@ -131,7 +131,7 @@ class Calls:
         description = describe(name, args)
         self._announce(group, description, True)
         if self.object_gathers is not None and _GATHERS_OBJECTS.match(description):
-            self._until_run_ends.enter_context(self.object_gathers.changing(list(tensors_in(args[0]))))
+            self._until_run_ends.enter_context(self.object_gathers.changing(len(membership(group).ranks)))
         if is_for_pairs:
             self._pairs_allowed_at = points.position
 
